@@ -25,7 +25,7 @@ impl JobQueue for Taskvisor {
 
     async fn start(setup: Setup) -> Result<(Self, Stop)> {
         // Ownership is the one limit that makes a producer wait. The others refuse work, so they
-        // are set where it keeps them from being reached.
+        // are lifted, or set where it keeps them from being reached.
         let accepted = setup.capacity + setup.workers;
         let config = SupervisorConfig::default()
             .with_max_concurrent(NonZeroUsize::new(setup.workers))
@@ -33,7 +33,10 @@ impl JobQueue for Taskvisor {
             .with_max_registered_tasks(None);
         let mut builder = Supervisor::builder(config);
         if let Some(Control::Keys(_)) = setup.control {
-            builder = builder.with_controller(ControllerConfig::try_new(accepted, accepted)?);
+            let controller = ControllerConfig::try_new(accepted, accepted)?
+                .with_max_controller_slots(None)
+                .with_max_total_pending(None);
+            builder = builder.with_controller(controller);
         }
 
         let supervisor = builder.try_build()?.serve()?;
