@@ -1,0 +1,141 @@
+//! The words for picking dead letters out.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::event::Micros;
+use super::{EventId, FailureRecord};
+use crate::error::{Error, ErrorKind};
+
+/// Picks dead letters. Every condition that is set must hold; with none, all are picked.
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    pub(crate) subscriber: Option<String>,
+    pub(crate) event: Option<String>,
+    pub(crate) id: Option<EventId>,
+    pub(crate) error: Option<String>,
+    pub(crate) text: Option<String>,
+    pub(crate) before: Option<Cursor>,
+}
+
+impl Filter {
+    /// Every dead letter.
+    pub fn all() -> Self {
+        Self::default()
+    }
+
+    /// Those of this subscriber.
+    #[must_use]
+    pub fn subscriber(self, name: impl Into<String>) -> Self {
+        Self { subscriber: Some(name.into()), ..self }
+    }
+
+    /// Those of the event type with this name.
+    #[must_use]
+    pub fn event(self, name: impl Into<String>) -> Self {
+        Self { event: Some(name.into()), ..self }
+    }
+
+    /// Those of this one event.
+    #[must_use]
+    pub fn id(self, id: EventId) -> Self {
+        Self { id: Some(id), ..self }
+    }
+
+    /// Those of the [`ErrorGroup`] with this `error`.
+    #[must_use]
+    pub fn error_group(self, error: impl Into<String>) -> Self {
+        Self { error: Some(error.into()), ..self }
+    }
+
+    /// Those whose error or payload contains this text, in this letter case.
+    #[must_use]
+    pub fn containing(self, text: impl Into<String>) -> Self {
+        Self { text: Some(text.into()), ..self }
+    }
+
+    /// Those older than the record with this cursor: the next page.
+    #[must_use]
+    pub fn before(self, cursor: Cursor) -> Self {
+        Self { before: Some(cursor), ..self }
+    }
+
+    pub(crate) fn matches(&self, record: &FailureRecord) -> bool {
+        let contains = |text: &String| {
+            record.error.contains(text)
+                || record.payload.as_ref().is_some_and(|json| json.contains(text))
+        };
+        self.before.is_none_or(|before| record.cursor < before)
+            && self.id.is_none_or(|id| id == record.id)
+            && (self.subscriber.is_none() || self.subscriber == record.subscriber)
+            && self.event.as_ref().is_none_or(|event| *event == record.event)
+            && self.error.as_ref().is_none_or(|error| *error == error_group(&record.error))
+            && self.text.as_ref().is_none_or(contains)
+    }
+}
+
+/// A dead letter's place in time. It survives a trip through `Display` and `FromStr`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Cursor {
+    pub(crate) time: Micros,
+    pub(crate) serial: i64,
+}
+
+impl Cursor {
+    pub(crate) fn now() -> Self {
+        Self { time: Micros::now(), serial: 0 }
+    }
+}
+
+impl fmt::Display for Cursor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.time.0, self.serial)
+    }
+}
+
+impl FromStr for Cursor {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let parse = |(time, serial): (&str, &str)| {
+            Some(Self { time: Micros(time.parse().ok()?), serial: serial.parse().ok()? })
+        };
+        let invalid = || Error::new(ErrorKind::Invalid, "not the cursor of a dead letter");
+        text.split_once('.').and_then(parse).ok_or_else(invalid)
+    }
+}
+
+/// The dead letters of one subscriber whose errors differ only in their numbers and ids.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ErrorGroup {
+    /// `None` for events that had no subscriber.
+    pub subscriber: Option<String>,
+    /// The start of the error, with `#` for each word that holds a digit.
+    pub error: String,
+    /// How many dead letters it has.
+    pub count: u64,
+}
+
+pub(crate) fn error_group(error: &str) -> String {
+    const LONGEST: usize = 200;
+    let start = &error[..error.floor_char_boundary(LONGEST)];
+    let is_gap = |c: char| !c.is_alphanumeric() && c != '-';
+    let mut group = String::new();
+    for piece in start.split_inclusive(is_gap) {
+        let word = piece.trim_end_matches(is_gap);
+        group.push_str(if word.contains(|c: char| c.is_ascii_digit()) { "#" } else { word });
+        group.push_str(&piece[word.len()..]);
+    }
+    group
+}
+
+/// What a bulk replay did.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Replayed {
+    /// Dead letters that were sent again.
+    pub replayed: u64,
+    /// Dead letters that were kept, because their subscriber or payload is gone.
+    pub skipped: u64,
+}

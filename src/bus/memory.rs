@@ -1,0 +1,122 @@
+//! Dead letters in memory.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use parking_lot::Mutex;
+
+use super::filter::error_group;
+use super::{Cursor, ErrorGroup, EventId, FailureRecord, Filter};
+
+/// The most that payloads and errors may take up in all.
+const MOST_BYTES: usize = 64 << 20;
+
+pub(crate) struct MemoryLetters {
+    most_records: usize,
+    kept: Mutex<Kept>,
+}
+
+#[derive(Default)]
+struct Kept {
+    records: BTreeMap<Cursor, FailureRecord>,
+    by_id: BTreeSet<(EventId, Cursor)>,
+    bytes: usize,
+    serial: i64,
+    evicted: u64,
+}
+
+impl Kept {
+    fn remove(&mut self, cursor: Cursor) -> Option<FailureRecord> {
+        let record = self.records.remove(&cursor)?;
+        self.by_id.remove(&(record.id, cursor));
+        self.bytes -= size(&record);
+        Some(record)
+    }
+
+    /// Oldest first.
+    fn matching(&self, filter: &Filter) -> Vec<Cursor> {
+        let is_match = |cursor: &Cursor| filter.matches(&self.records[cursor]);
+        match filter.id.zip(self.records.keys().next()) {
+            Some((id, &oldest)) => {
+                let of_event =
+                    self.by_id.range((id, oldest)..).take_while(|(other, _)| *other == id);
+                of_event.map(|(_, cursor)| *cursor).filter(is_match).collect()
+            }
+            None => self.records.keys().copied().filter(is_match).collect(),
+        }
+    }
+}
+
+fn size(record: &FailureRecord) -> usize {
+    let optional = [&record.payload, &record.key].into_iter().flatten();
+    record.error.len() + optional.map(String::len).sum::<usize>()
+}
+
+impl MemoryLetters {
+    pub(super) fn new(most_records: usize) -> Self {
+        Self { most_records, kept: Mutex::default() }
+    }
+
+    /// Keeps a record that has been logged, pushing the oldest out if it must.
+    pub(super) fn keep(&self, mut record: FailureRecord) {
+        let mut kept = self.kept.lock();
+        kept.serial += 1;
+        // The system's clock may step back; the order must not.
+        let newest =
+            kept.records.keys().next_back().map_or(record.cursor.time, |cursor| cursor.time);
+        record.cursor = Cursor { time: record.cursor.time.max(newest), serial: kept.serial };
+        kept.bytes += size(&record);
+        kept.by_id.insert((record.id, record.cursor));
+        kept.records.insert(record.cursor, record);
+        while kept.records.len() > 1
+            && (kept.records.len() > self.most_records || kept.bytes > MOST_BYTES)
+            && let Some(&oldest) = kept.records.keys().next()
+        {
+            kept.remove(oldest);
+            kept.evicted += 1;
+        }
+    }
+
+    pub(super) fn list(&self, filter: &Filter, limit: usize) -> Vec<FailureRecord> {
+        let kept = self.kept.lock();
+        kept.records
+            .values()
+            .rev()
+            .filter(|record| filter.matches(record))
+            .take(limit)
+            .cloned()
+            .collect()
+    }
+
+    pub(super) fn groups(&self, filter: &Filter) -> Vec<ErrorGroup> {
+        let mut counts = BTreeMap::new();
+        for record in self.kept.lock().records.values().filter(|record| filter.matches(record)) {
+            *counts.entry((record.subscriber.clone(), error_group(&record.error))).or_default() +=
+                1;
+        }
+        let group = |((subscriber, error), count)| ErrorGroup { subscriber, error, count };
+        counts.into_iter().map(group).collect()
+    }
+
+    /// Oldest first.
+    pub(super) fn cursors(&self, filter: &Filter) -> Vec<Cursor> {
+        self.kept.lock().matching(filter)
+    }
+
+    pub(super) fn get(&self, cursor: Cursor) -> Option<FailureRecord> {
+        self.kept.lock().records.get(&cursor).cloned()
+    }
+
+    /// Whether it was still there.
+    pub(super) fn remove(&self, cursor: Cursor) -> bool {
+        self.kept.lock().remove(cursor).is_some()
+    }
+
+    pub(super) fn discard(&self, filter: &Filter) -> u64 {
+        let mut kept = self.kept.lock();
+        kept.matching(filter).into_iter().filter_map(|cursor| kept.remove(cursor)).count() as u64
+    }
+
+    pub(crate) fn evicted(&self) -> u64 {
+        self.kept.lock().evicted
+    }
+}

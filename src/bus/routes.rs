@@ -1,0 +1,147 @@
+//! Which subscribers an event has, and whether the bus still takes events.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+
+use super::SubscriberLine;
+use super::delivery::Deliveries;
+use super::event::EventType;
+use super::memory::MemoryLetters;
+use super::subscriber::Subscription;
+use crate::config::{BusConfig, Config, check_name};
+use crate::error::{Error, ErrorKind};
+use crate::queue::Runtime;
+use crate::queue::line::Line;
+use crate::work::{HostId, Scope};
+
+pub(crate) struct Routes {
+    pub(crate) config: BusConfig,
+    pub(crate) subscribers: BTreeMap<String, SubscriberLine>,
+    pub(crate) letters: Arc<MemoryLetters>,
+    pub(super) topics: BTreeMap<&'static str, Topic>,
+    host: HostId,
+    closed: AtomicBool,
+    halted: AtomicBool,
+    unheard: AtomicU64,
+    warned_of: Mutex<BTreeSet<String>>,
+    /// Where a recording bus keeps what is published.
+    #[cfg(feature = "testing")]
+    pub(crate) recording: Option<Mutex<Vec<(&'static str, super::AnyEvent)>>>,
+}
+
+/// An event type and its subscribers in this process.
+pub(super) struct Topic {
+    pub(super) event: EventType,
+    pub(super) lines: Vec<SubscriberLine>,
+}
+
+impl Routes {
+    pub(crate) fn new(
+        config: &Config,
+        subscriptions: &[Subscription],
+        runtime: &Arc<Runtime>,
+    ) -> Result<Self, Error> {
+        let policies = check(config, subscriptions)?;
+        let letters = Arc::new(MemoryLetters::new(config.bus.max_dead_letters));
+        let (mut subscribers, mut topics) = (BTreeMap::new(), BTreeMap::new());
+        for (Subscription { name, event, .. }, policy) in subscriptions.iter().zip(policies) {
+            let line =
+                Line::new(name, policy, Deliveries::new(*event, Arc::clone(&letters)), runtime);
+            let topic =
+                topics.entry(event.name).or_insert(Topic { event: *event, lines: Vec::new() });
+            topic.lines.push(Arc::clone(&line));
+            subscribers.insert(name.clone(), line);
+        }
+        Ok(Self {
+            config: config.bus.clone(),
+            subscribers,
+            letters,
+            topics,
+            host: runtime.host,
+            closed: AtomicBool::new(false),
+            halted: AtomicBool::new(false),
+            unheard: AtomicU64::new(0),
+            warned_of: Mutex::default(),
+            #[cfg(feature = "testing")]
+            recording: None,
+        })
+    }
+
+    pub(crate) fn subscriber(&self, name: &str) -> Result<&SubscriberLine, Error> {
+        self.subscribers
+            .get(name)
+            .ok_or_else(|| Error::unknown("subscriber", name, self.subscribers.keys()))
+    }
+
+    /// Refuses all but the follow-ups of running work.
+    pub(crate) fn close(&self) {
+        self.closed.store(true, Ordering::Release);
+    }
+
+    pub(crate) fn halt(&self) {
+        self.close();
+        self.halted.store(true, Ordering::Release);
+    }
+
+    /// Lines check for themselves, and without a race. This covers events that reach none.
+    #[inline]
+    pub(super) fn check_open(&self) -> Result<(), Error> {
+        let is_follow_up = || Scope::current().is_some_and(|scope| scope.host == self.host);
+        if self.closed.load(Ordering::Acquire)
+            && (self.halted.load(Ordering::Acquire) || !is_follow_up())
+        {
+            return Err(Error::new(
+                ErrorKind::Closed,
+                "the bus is closed: the host is shutting down",
+            ));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn note_unheard(&self, event: &str) {
+        self.unheard.fetch_add(1, Ordering::Relaxed);
+        let mut warned_of = self.warned_of.lock();
+        if !warned_of.contains(event) && warned_of.insert(event.to_owned()) {
+            drop(warned_of);
+            tracing::warn!(target: "sidework", event, "an event was published that has no subscriber");
+        }
+    }
+
+    pub(crate) fn unheard(&self) -> u64 {
+        self.unheard.load(Ordering::Relaxed)
+    }
+}
+
+/// Finds every mistake before the first line is made, and gives each subscriber's policy.
+fn check(
+    config: &Config,
+    subscriptions: &[Subscription],
+) -> Result<Vec<crate::config::Policy>, Error> {
+    let (mut names, mut events) = (BTreeSet::new(), BTreeMap::new());
+    for Subscription { name, event, .. } in subscriptions {
+        check_name("subscriber", name)?;
+        check_name("event", event.name)?;
+        if !names.insert(name) {
+            return Err(Error::new(
+                ErrorKind::Setup,
+                format!("two subscribers are named {name:?}"),
+            ));
+        }
+        let first = events.entry(event.name).or_insert(event);
+        if first.id != event.id {
+            return Err(first.clash(event.rust_name));
+        }
+    }
+    let is_known = |key: &&String| names.iter().any(|name| Config::same_name(key, name));
+    if let Some(key) = config.subscribers.keys().find(|key| !is_known(key)) {
+        let unknown = Error::unknown("subscriber", key, &names);
+        return Err(Error::new(
+            ErrorKind::Config,
+            format!("subscribers.{}: {unknown}", key.escape_debug()),
+        ));
+    }
+    subscriptions.iter().map(|each| config.subscriber_policy(&each.name, &each.settings)).collect()
+}

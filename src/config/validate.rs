@@ -1,0 +1,112 @@
+//! The range of every setting.
+
+use std::time::Duration;
+
+use super::{Config, Policy, Retry};
+use crate::error::{Error, ErrorKind};
+
+/// The longest wait. Longer ones would overflow an `Instant` on some platforms.
+pub(crate) const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+const MOST_ITEMS: usize = 100_000_000;
+const MOST_WORKERS: usize = 100_000;
+const LARGEST_PAYLOAD: usize = 256 << 20;
+const LONGEST_NAME: usize = 200;
+
+/// A setting that is out of range.
+pub(crate) struct Mistake {
+    pub(super) key: String,
+    pub(super) allowed: String,
+}
+
+impl From<Mistake> for Error {
+    fn from(Mistake { key, allowed }: Mistake) -> Self {
+        Self::new(ErrorKind::Config, format!("{key}: {allowed}"))
+    }
+}
+
+impl Config {
+    pub(crate) fn validate(&self) -> Result<(), Mistake> {
+        count("queue.capacity", self.queue.capacity, MOST_ITEMS)?;
+        count("queue.workers", self.queue.workers, MOST_WORKERS)?;
+        count("queue.max_deferred", self.queue.max_deferred, MOST_ITEMS)?;
+        count("bus.capacity", self.bus.capacity, MOST_ITEMS)?;
+        count("bus.concurrency", self.bus.concurrency, MOST_WORKERS)?;
+        count("bus.max_deferred", self.bus.max_deferred, MOST_ITEMS)?;
+        count("bus.max_dead_letters", self.bus.max_dead_letters, MOST_ITEMS)?;
+        count("bus.max_payload", self.bus.max_payload, LARGEST_PAYLOAD)?;
+        period("bus.stall_timeout", self.bus.stall_timeout)?;
+        wait("shutdown.drain_timeout", self.shutdown.drain_timeout)?;
+        wait("shutdown.cancel_timeout", self.shutdown.cancel_timeout)?;
+        for (table, entries) in [("queues", &self.queues), ("subscribers", &self.subscribers)] {
+            for (name, settings) in entries {
+                check_policy(&settings.resolve(1, 1, 1)).map_err(|Mistake { key, allowed }| {
+                    Mistake { key: format!("{table}.{name}.{key}"), allowed }
+                })?;
+            }
+        }
+        self.log.filter()?;
+        self.check_store()
+    }
+
+    fn check_store(&self) -> Result<(), Mistake> {
+        let Some(url) = &self.store.url else { return Ok(()) };
+        let feature = match url.split_once(':') {
+            Some(("sqlite", _)) => "sqlite",
+            Some(("postgres" | "postgresql", _)) => "postgres",
+            _ => return require(false, "store.url", "expected sqlite://PATH or postgres://…"),
+        };
+        require(false, "store.url", &format!("this URL needs sidework's `{feature}` feature"))
+    }
+}
+
+pub(super) fn check_policy(policy: &Policy) -> Result<(), Mistake> {
+    count("capacity", policy.capacity, MOST_ITEMS)?;
+    count("concurrency", policy.concurrency, MOST_WORKERS)?;
+    count("max_deferred", policy.max_deferred, MOST_ITEMS)?;
+    policy.timeout.map_or(Ok(()), |timeout| period("timeout", timeout))?;
+    wait("timeout_grace", policy.timeout_grace)?;
+    period("slow_after", policy.slow_after)?;
+    if let Some(limit) = policy.rate_limit {
+        count("rate_limit.count", limit.count, MOST_ITEMS)?;
+        period("rate_limit.per", limit.per)?;
+    }
+    policy.retry.validate()
+}
+
+impl Retry {
+    pub(crate) fn validate(&self) -> Result<(), Mistake> {
+        require(self.attempts > 0, "attempts", "expected 1 or more: the first attempt counts")?;
+        wait("backoff", self.backoff)?;
+        require(self.backoff <= self.max_backoff, "max_backoff", "expected no less than backoff")
+    }
+}
+
+/// Names go into logs, tables and broker queues, so they are short and printable.
+pub(crate) fn check_name(what: &str, name: &str) -> Result<(), Error> {
+    if name.trim().is_empty() || name.len() > LONGEST_NAME || name.contains(char::is_control) {
+        let rule = format!("1 to {LONGEST_NAME} bytes with no control characters");
+        let name: String = name.chars().take(LONGEST_NAME).collect();
+        return Err(Error::new(
+            ErrorKind::Setup,
+            format!("the {what} name {name:?} must be {rule}"),
+        ));
+    }
+    Ok(())
+}
+
+fn count(key: &str, value: usize, most: usize) -> Result<(), Mistake> {
+    require((1..=most).contains(&value), key, &format!("expected 1 to {most}, found {value}"))
+}
+
+fn wait(key: &str, value: Duration) -> Result<(), Mistake> {
+    require(value <= LONGEST, key, "expected at most 100 years")
+}
+
+fn period(key: &str, value: Duration) -> Result<(), Mistake> {
+    require(!value.is_zero(), key, "expected a duration above zero")?;
+    wait(key, value)
+}
+
+pub(super) fn require(holds: bool, key: &str, allowed: &str) -> Result<(), Mistake> {
+    if holds { Ok(()) } else { Err(Mistake { key: key.to_owned(), allowed: allowed.to_owned() }) }
+}

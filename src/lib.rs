@@ -1,0 +1,42 @@
+#![doc = include_str!("../README.md")]
+
+mod bus;
+mod config;
+mod error;
+mod host;
+mod queue;
+mod schedule;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod work;
+
+pub use bus::{
+    Bus, Context, Cursor, Dependencies, ErrorGroup, Event, EventId, FailureRecord, Filter,
+    Publication, Replayed, Subscriber,
+};
+pub use config::{
+    BusConfig, Config, LogConfig, LogFormat, QueueConfig, RateLimit, Retry, Settings,
+    ShutdownConfig, StoreConfig,
+};
+pub use error::{Error, ErrorKind};
+pub use host::{
+    Builder, Handle, Health, Host, HostStats, ServiceContext, ShutdownReport, shutdown_signal,
+};
+pub use queue::line::{Priority, RunningWork, Stats, Timing};
+pub use queue::{BackgroundTaskQueue, Enqueue, EnqueueError, Job, JobFailure, JobHandle, Queue};
+pub use schedule::Schedule;
+pub use tokio_util::sync::CancellationToken;
+pub use work::{Counts, JobError, JobOutput, JobResult};
+
+/// The traits that give a `dyn BackgroundTaskQueue` its methods.
+pub mod prelude {
+    pub use crate::{BackgroundTaskQueue, Enqueue};
+}
+
+/// What [`register!`] expands to.
+#[doc(hidden)]
+pub mod __private {
+    pub use inventory::submit;
+
+    pub use crate::bus::Registration;
+}

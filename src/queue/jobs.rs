@@ -1,0 +1,121 @@
+//! Jobs as the work of a line.
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+
+use tracing::{Id, Span, error, error_span, info, warn};
+
+use super::line::{Entry, Kind, Line, Source, Turn};
+use crate::config::Retry;
+use crate::work::{BoxTask, Interrupt, JobResult, Outcome, must_log};
+
+pub(crate) struct Jobs;
+
+pub(crate) struct QueuedJob {
+    /// `None` while a worker has it.
+    pub(super) task: Option<BoxTask>,
+    pub(super) place: &'static Location<'static>,
+}
+
+/// A job's name, or else the place that made it.
+pub(crate) struct Label {
+    name: Option<Arc<str>>,
+    place: &'static Location<'static>,
+}
+
+impl Label {
+    #[inline]
+    fn of(entry: &Entry<QueuedJob>) -> Self {
+        let name = entry.controls.as_ref().and_then(|controls| controls.name.clone());
+        Self { name, place: entry.item.place }
+    }
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.name {
+            // Escaped, so that a name cannot start a log line of its own.
+            Some(name) => write!(f, "{}", name.escape_debug()),
+            None => write!(f, "{}:{}", self.place.file(), self.place.line()),
+        }
+    }
+}
+
+impl Source for Jobs {
+    type Item = QueuedJob;
+    type Launch = (Option<BoxTask>, Label);
+    type Worker = ();
+
+    const KIND: Kind = Kind::Queue;
+
+    fn worker(_: &Arc<Line<Self>>, _: usize) -> Option<()> {
+        Some(())
+    }
+
+    #[inline]
+    fn prepare(entry: &mut Entry<QueuedJob>) -> Self::Launch {
+        (entry.item.task.take(), Label::of(entry))
+    }
+
+    /// At the highest level, so that any line that a filter lets through names its job.
+    fn span(line: &Line<Self>, (_, label): &Self::Launch, parent: Option<Id>) -> Span {
+        error_span!(target: "sidework", parent: parent, "job", queue = &*line.name, job = %label)
+    }
+
+    #[inline]
+    fn launch(
+        (): &(),
+        (job, _): Self::Launch,
+        turn: Turn,
+        task: &mut Option<BoxTask>,
+    ) -> JobResult {
+        *task = job;
+        if let Some((task, token)) = task.as_mut().zip(turn.token) {
+            task.as_mut().start(token);
+        }
+        Ok(())
+    }
+
+    fn retry<'a>(line: &'a Line<Self>, entry: &'a Entry<QueuedJob>) -> Option<&'a Retry> {
+        let controls = entry.controls.as_ref().filter(|controls| controls.repeatable)?;
+        Some(controls.retry.as_ref().unwrap_or(&line.policy.retry))
+    }
+
+    fn restore(item: &mut QueuedJob, task: Option<BoxTask>) {
+        item.task = task;
+    }
+
+    fn describe(entry: &Entry<QueuedJob>) -> String {
+        Label::of(entry).to_string()
+    }
+
+    fn settle(line: &Line<Self>, entry: &mut Entry<QueuedJob>, outcome: &Outcome) {
+        let (job, attempt) = (Label::of(entry), entry.attempts);
+        match outcome {
+            Outcome::Failed(failure) => {
+                let verb = if failure.panicked() { "panicked" } else { "failed" };
+                error!(target: "sidework", %job, attempt, error = failure.message(), "job {verb}");
+            }
+            Outcome::Retry(failure, retry_in) => {
+                let error = failure.message();
+                warn!(target: "sidework", %job, attempt, error, ?retry_in, "job failed, and will be retried");
+            }
+            Outcome::Cancelled(Interrupt::Shutdown) => {
+                info!(target: "sidework", %job, "job cancelled by shutdown")
+            }
+            Outcome::Cancelled(_) => info!(target: "sidework", %job, "job cancelled by request"),
+            Outcome::NeverRetried(failure) => {
+                let (queue, error) = (&line.name, failure.message());
+                must_log!(
+                    WARN,
+                    "sidework",
+                    "job {job} on queue {queue:?} gets no retry after shutdown: {error:?}"
+                );
+            }
+            // The line sums these up in one warning.
+            Outcome::Succeeded | Outcome::Aborted | Outcome::NeverStarted | Outcome::TurnedAway => {
+            }
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! What a line tells about itself.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::{Line, Pool, Source};
+use crate::work::Counts;
+
+/// One queue or subscriber in this process, at one instant.
+///
+/// `counts.accepted` equals the other counts plus `waiting`, `deferred` and `running`.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The name of the queue or subscriber.
+    pub name: String,
+    /// How much work may wait.
+    pub capacity: usize,
+    /// How much work may run at once.
+    pub concurrency: usize,
+    /// Whether it is paused.
+    pub paused: bool,
+    /// The depth: work that waits for a worker, or for its key.
+    pub waiting: usize,
+    /// Work that is delayed or awaits a retry.
+    pub deferred: usize,
+    /// Work that runs.
+    pub running: usize,
+    /// Outcomes since the host started.
+    pub counts: Counts,
+    /// Failed attempts that were given a retry.
+    pub retries: u64,
+    /// From being accepted, or falling due, to starting.
+    pub waiting_time: Timing,
+    /// From starting to ending, for each attempt.
+    pub running_time: Timing,
+}
+
+/// Durations measured since the host started.
+///
+/// Every item is timed, up to about 100,000 a second. Above that, one in 64 is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Timing {
+    /// How many items were timed.
+    pub samples: u64,
+    /// The sum of their durations.
+    pub total: Duration,
+    /// The longest of them.
+    pub max: Duration,
+}
+
+impl Timing {
+    /// The average, or zero with no samples.
+    pub fn mean(&self) -> Duration {
+        self.total.div_f64(self.samples.max(1) as f64)
+    }
+
+    pub(super) fn record(&mut self, duration: Duration) {
+        self.samples += 1;
+        self.total = self.total.saturating_add(duration);
+        self.max = self.max.max(duration);
+    }
+}
+
+/// A job or delivery that runs in this process.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct RunningWork {
+    /// Tells it apart within its queue or subscriber, for cancelling.
+    pub id: u64,
+    /// The job's name or place, or the delivery's event and id.
+    pub name: String,
+    /// Counted from 1.
+    pub attempt: u32,
+    /// How long this attempt has run. On a very busy line it can be up to a second short.
+    pub running_for: Duration,
+}
+
+impl<S: Source> Line<S> {
+    pub(super) fn read_stats(&self) -> Stats {
+        let name = self.name.to_string();
+        let mut state = self.state.lock();
+        state.receive_all();
+        let deferred = state.backlog.tickets(Pool::Deferred);
+        Stats {
+            name,
+            capacity: self.policy.capacity,
+            concurrency: self.policy.concurrency,
+            paused: state.paused,
+            waiting: state.backlog.len() - deferred,
+            deferred,
+            running: state.running,
+            counts: state.counts,
+            retries: state.retries,
+            waiting_time: state.waiting_time,
+            running_time: state.running_time,
+        }
+    }
+
+    pub(super) fn read_running_work(&self) -> Vec<RunningWork> {
+        let mut state = self.state.lock();
+        let work = state.running_items().map(|running| RunningWork {
+            id: running.id,
+            name: S::describe(&running.entry),
+            attempt: running.entry.attempts,
+            running_for: running.since.map(|since| since.elapsed()).unwrap_or_default(),
+        });
+        work.collect()
+    }
+}

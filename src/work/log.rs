@@ -1,0 +1,45 @@
+//! Log lines that must not be lost.
+
+use std::cell::Cell;
+use std::fmt;
+use std::io::Write;
+
+/// Logs a message through tracing, or writes it to stderr if tracing discards it.
+macro_rules! must_log {
+    ($level:ident, $target:literal, $($message:tt)+) => {{
+        let message = $crate::work::Witness::new(format!($($message)+));
+        tracing::event!(target: $target, tracing::Level::$level, "{message}");
+        message.write_if_unseen(stringify!($level), $target);
+    }};
+}
+pub(crate) use must_log;
+
+/// A message that knows whether anyone has formatted it.
+///
+/// Asking tracing whether it is enabled would not do: a subscriber may say yes and then drop it.
+pub(crate) struct Witness {
+    message: String,
+    seen: Cell<bool>,
+}
+
+impl Witness {
+    pub(crate) fn new(message: String) -> Self {
+        Self { message, seen: Cell::new(false) }
+    }
+
+    pub(crate) fn write_if_unseen(&self, level: &str, target: &str) {
+        if !self.seen.get() {
+            // One write, so that lines of several processes do not mix. If it fails there is
+            // nowhere left to say so.
+            let line = format!("{level} {target}: {}\n", self.message);
+            let _ = std::io::stderr().write_all(line.as_bytes());
+        }
+    }
+}
+
+impl fmt::Display for Witness {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.seen.set(true);
+        f.write_str(&self.message)
+    }
+}

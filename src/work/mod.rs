@@ -1,0 +1,21 @@
+//! Running one item of work, whatever its source, and reducing it to an outcome.
+
+mod attempt;
+mod clock;
+mod error;
+mod log;
+mod outcome;
+mod panic;
+mod scope;
+mod task;
+
+pub(crate) use attempt::{Attempt, AttemptResult};
+pub(crate) use clock::wall_time;
+pub(crate) use error::Value;
+pub use error::{JobError, JobOutput, JobResult};
+pub(crate) use log::{Witness, must_log};
+pub use outcome::Counts;
+pub(crate) use outcome::{Failure, Interrupt, Outcome, Tally};
+pub(crate) use panic::{catch, discard};
+pub(crate) use scope::{HostId, Origin, Scope};
+pub(crate) use task::{BoxTask, once, repeatable, started};

@@ -1,0 +1,208 @@
+//! How work ends, and the counting of it.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::error::{JobError, RetryAdvice};
+use super::{AttemptResult, catch};
+use crate::config::{LONGEST, Retry};
+
+/// Enough for any real message, and small enough to keep many thousands of them.
+const LONGEST_MESSAGE: usize = 16 << 10;
+
+/// One attempt's error or panic, reduced to text so that no code of the application is left in it.
+#[derive(Clone, Debug)]
+pub(crate) struct Failure(Box<FailureDetail>);
+
+#[derive(Clone, Debug)]
+struct FailureDetail {
+    message: String,
+    panicked: bool,
+    advice: RetryAdvice,
+}
+
+impl Failure {
+    fn new(mut message: String, panicked: bool, advice: RetryAdvice) -> Self {
+        if message.len() > LONGEST_MESSAGE {
+            message = format!("{}…", &message[..message.floor_char_boundary(LONGEST_MESSAGE)]);
+        }
+        Self(Box::new(FailureDetail { message, panicked, advice }))
+    }
+
+    /// Formats and drops the error. Either may panic.
+    #[cold]
+    pub(crate) fn error(error: JobError) -> Self {
+        catch(move || Self::new(error.to_string(), false, error.advice))
+            .unwrap_or_else(|panic| panic)
+    }
+
+    pub(super) fn panic(text: &str) -> Self {
+        Self::new(format!("panicked: {text}"), true, RetryAdvice::Backoff)
+    }
+
+    pub(super) fn timeout(limit: Duration) -> Self {
+        let message = format!("timed out after {}", humantime::format_duration(limit));
+        Self::new(message, false, RetryAdvice::Backoff)
+    }
+
+    #[must_use]
+    pub(crate) fn with_note(mut self, note: &str) -> Self {
+        self.0.message = format!("{} ({note})", self.0.message);
+        self
+    }
+
+    pub(crate) fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    pub(crate) fn panicked(&self) -> bool {
+        self.0.panicked
+    }
+
+    /// How long to wait before the next attempt, if there is to be one.
+    pub(crate) fn retry_delay(&self, retry: &Retry, attempt: u32) -> Option<Duration> {
+        match self.0.advice {
+            _ if attempt >= retry.attempts => None,
+            RetryAdvice::Never => None,
+            RetryAdvice::After(delay) => Some(delay.min(LONGEST)),
+            RetryAdvice::Backoff => Some(retry.delay_after(attempt).min(LONGEST)),
+        }
+    }
+}
+
+/// Why the host cancelled a token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Interrupt {
+    Shutdown,
+    Request,
+    Timeout(Duration),
+}
+
+/// How an item left its worker, or its line.
+#[derive(Clone, Debug)]
+pub(crate) enum Outcome {
+    Succeeded,
+    Failed(Failure),
+    Retry(Failure, Duration),
+    Cancelled(Interrupt),
+    Aborted,
+    NeverStarted,
+    /// Its line was stalled.
+    TurnedAway,
+    /// Shutdown came between a failure and its retry.
+    NeverRetried(Failure),
+}
+
+impl Outcome {
+    /// Judges a finished attempt. `retry` is `None` for work that cannot be repeated.
+    pub(crate) fn judge(
+        result: &AttemptResult,
+        interrupt: Option<Interrupt>,
+        retry: Option<&Retry>,
+        attempt: u32,
+    ) -> Self {
+        let failure = match (result, interrupt) {
+            (Ok(_), None) => return Self::Succeeded,
+            (Err(failure), None) => failure.clone(),
+            (Err(panic), Some(Interrupt::Timeout(_))) if panic.panicked() => panic.clone(),
+            (Err(panic), Some(_)) if panic.panicked() => return Self::Failed(panic.clone()),
+            (_, Some(Interrupt::Timeout(limit))) => Failure::timeout(limit),
+            (_, Some(reason)) => return Self::Cancelled(reason),
+        };
+        match retry.and_then(|retry| failure.retry_delay(retry, attempt)) {
+            Some(delay) => Self::Retry(failure, delay),
+            None => Self::Failed(failure),
+        }
+    }
+
+    /// The counter for an item that ends this way.
+    pub(crate) fn tally(&self) -> Tally {
+        match self {
+            Self::Succeeded => Tally::Succeeded,
+            Self::Failed(failure) | Self::Retry(failure, _) | Self::NeverRetried(failure) => {
+                if failure.panicked() {
+                    Tally::Panicked
+                } else {
+                    Tally::Failed
+                }
+            }
+            Self::Cancelled(_) => Tally::Cancelled,
+            Self::Aborted => Tally::Aborted,
+            Self::NeverStarted | Self::TurnedAway => Tally::NeverStarted,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Tally {
+    Succeeded,
+    Failed,
+    Panicked,
+    Cancelled,
+    Aborted,
+    NeverStarted,
+}
+
+/// What became of accepted work. Each item counts once, by the way it ended.
+///
+/// In a shutdown report `accepted` equals the sum of the rest. Before that, the difference is the
+/// work that waits or runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Counts {
+    /// Taken on by this process.
+    pub accepted: u64,
+    /// Returned `()` or `Ok`.
+    pub succeeded: u64,
+    /// Returned an error or timed out, on its last attempt.
+    pub failed: u64,
+    /// Panicked, on its last attempt.
+    pub panicked: u64,
+    /// Returned after the host cancelled its token, or was cancelled while it waited.
+    pub cancelled: u64,
+    /// Still ran when shutdown could wait no longer.
+    pub aborted: u64,
+    /// Still waited at shutdown, or was turned away by a stalled subscriber.
+    pub never_started: u64,
+}
+
+impl Counts {
+    #[inline]
+    pub(crate) fn count(&mut self, tally: Tally) {
+        *match tally {
+            Tally::Succeeded => &mut self.succeeded,
+            Tally::Failed => &mut self.failed,
+            Tally::Panicked => &mut self.panicked,
+            Tally::Cancelled => &mut self.cancelled,
+            Tally::Aborted => &mut self.aborted,
+            Tally::NeverStarted => &mut self.never_started,
+        } += 1;
+    }
+}
+
+impl std::iter::Sum for Counts {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, part| Self {
+            accepted: sum.accepted + part.accepted,
+            succeeded: sum.succeeded + part.succeeded,
+            failed: sum.failed + part.failed,
+            panicked: sum.panicked + part.panicked,
+            cancelled: sum.cancelled + part.cancelled,
+            aborted: sum.aborted + part.aborted,
+            never_started: sum.never_started + part.never_started,
+        })
+    }
+}
+
+impl std::fmt::Display for Counts {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { accepted, succeeded, failed, panicked, cancelled, aborted, never_started } =
+            self;
+        write!(
+            f,
+            "{accepted} accepted: {succeeded} succeeded, {failed} failed, {panicked} panicked, \
+             {cancelled} cancelled, {aborted} aborted, {never_started} never started"
+        )
+    }
+}

@@ -1,0 +1,92 @@
+//! What the current thread is working for, and the trace context that work inherits.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use tracing::level_filters::LevelFilter;
+use tracing::{Id, Span};
+
+/// Work that enqueues its successor for ever would otherwise keep an endless chain of spans alive.
+const MOST_GENERATIONS: u8 = 16;
+
+thread_local! {
+    static CURRENT: Cell<Option<Scope>> = const { Cell::new(None) };
+}
+
+/// Tells hosts in one process apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct HostId(u64);
+
+impl HostId {
+    pub(crate) fn new() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+/// Marks a thread while it runs a job or handler, so that follow-ups can be told from other work.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Scope {
+    pub(crate) host: HostId,
+    generation: u8,
+}
+
+impl Scope {
+    pub(crate) fn new(host: HostId, origin: Option<&Origin>) -> Self {
+        Self { host, generation: origin.map_or(0, |origin| origin.generation) }
+    }
+
+    #[inline]
+    pub(crate) fn current() -> Option<Self> {
+        CURRENT.get()
+    }
+
+    #[inline]
+    pub(crate) fn run<T>(scope: Option<Self>, code: impl FnOnce() -> T) -> T {
+        struct Restore(Option<Scope>);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                CURRENT.set(self.0);
+            }
+        }
+        let _restore = Restore(CURRENT.replace(scope));
+        code()
+    }
+}
+
+/// The span in which work was enqueued or published.
+#[derive(Debug)]
+pub(crate) struct Origin {
+    span: Span,
+    generation: u8,
+}
+
+impl Origin {
+    #[inline]
+    pub(crate) fn capture() -> Option<Arc<Self>> {
+        if LevelFilter::current() == LevelFilter::OFF {
+            return None;
+        }
+        let span = Span::current();
+        let generation = Scope::current().map_or(0, |scope| scope.generation) + 1;
+        (!span.is_disabled() && generation <= MOST_GENERATIONS)
+            .then(|| Arc::new(Self { span, generation }))
+    }
+
+    /// The span to run work in. `child` makes it from the id of its parent.
+    #[inline]
+    pub(crate) fn span(origin: Option<&Self>, child: impl Fn(Option<Id>) -> Span) -> Span {
+        if LevelFilter::current() == LevelFilter::OFF {
+            return Span::none();
+        }
+        let Some(Self { span: parent, .. }) = origin else { return child(None) };
+        // An id means something only to the subscriber that issued it, which need not be the
+        // default of this thread.
+        let span = parent.with_subscriber(|(id, subscriber)| {
+            tracing::dispatcher::with_default(subscriber, || child(Some(id.clone())))
+        });
+        // A filter that hides this crate must not cut the work off from its origin.
+        span.filter(|span| !span.is_disabled()).unwrap_or_else(|| parent.clone())
+    }
+}
