@@ -32,11 +32,7 @@ impl<'a> Contender<'a> {
         role: Role,
         measure: impl FnMut() -> Result<Vec<f64>> + 'a,
     ) -> Self {
-        Self {
-            name,
-            role,
-            measure: Box::new(measure),
-        }
+        Self { name, role, measure: Box::new(measure) }
     }
 
     /// Items per second, where `run(n)` handles about `n` items.

@@ -24,9 +24,7 @@ impl Options {
                     options.rounds = Some(rounds.context("--rounds needs a number above zero")?);
                 }
                 "--only" => {
-                    let names = arguments
-                        .next()
-                        .context("--only needs a contender's name")?;
+                    let names = arguments.next().context("--only needs a contender's name")?;
                     options.only = names.split(',').map(str::to_owned).collect();
                 }
                 _ if argument.starts_with('-') || options.filter.is_some() => {

@@ -29,16 +29,11 @@ pub struct CpuStopwatch {
 
 impl CpuStopwatch {
     pub fn start() -> Self {
-        Self {
-            watcher: ThreadTime::now(),
-            process: ProcessTime::now(),
-        }
+        Self { watcher: ThreadTime::now(), process: ProcessTime::now() }
     }
 
     pub fn elapsed(&self) -> Duration {
-        self.process
-            .elapsed()
-            .saturating_sub(self.watcher.elapsed())
+        self.process.elapsed().saturating_sub(self.watcher.elapsed())
     }
 }
 

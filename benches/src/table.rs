@@ -61,17 +61,11 @@ impl<'a> Table<'a> {
     }
 
     pub fn default_rounds(self, rounds: usize) -> Self {
-        Self {
-            rounds: self.options.rounds_or(rounds),
-            ..self
-        }
+        Self { rounds: self.options.rounds_or(rounds), ..self }
     }
 
     pub fn note(self, note: &'a str) -> Self {
-        Self {
-            note: Some(note),
-            ..self
-        }
+        Self { note: Some(note), ..self }
     }
 
     /// Measures `workload`, unless the command line leaves it out.
@@ -89,19 +83,13 @@ impl<'a> Table<'a> {
             }
         }
         for (index, figure) in self.figures.iter().enumerate() {
-            let cells = contenders
-                .iter()
-                .zip(&samples)
-                .map(|(contender, rounds)| Cell {
-                    column: contender.name,
-                    role: contender.role,
-                    median: median(&rounds.iter().map(|round| round[index]).collect::<Vec<_>>()),
-                });
-            let name = format!("{workload} {figure}").trim_end().to_owned();
-            self.rows.push(Row {
-                name,
-                cells: cells.collect(),
+            let cells = contenders.iter().zip(&samples).map(|(contender, rounds)| Cell {
+                column: contender.name,
+                role: contender.role,
+                median: median(&rounds.iter().map(|round| round[index]).collect::<Vec<_>>()),
             });
+            let name = format!("{workload} {figure}").trim_end().to_owned();
+            self.rows.push(Row { name, cells: cells.collect() });
         }
         Ok(())
     }
@@ -111,11 +99,7 @@ impl<'a> Table<'a> {
         if self.rows.is_empty() {
             return;
         }
-        let ratios: Vec<f64> = self
-            .rows
-            .iter()
-            .filter_map(|row| row.ratio(self.ratio))
-            .collect();
+        let ratios: Vec<f64> = self.rows.iter().filter_map(|row| row.ratio(self.ratio)).collect();
         let ratio_heading = match self.ratio {
             _ if ratios.is_empty() => None,
             Ratio::Named(heading) => Some(heading),
@@ -129,9 +113,7 @@ impl<'a> Table<'a> {
         for row in &self.rows {
             let mut cells: Vec<_> = self.columns.iter().map(|column| row.text(column)).collect();
             if ratio_heading.is_some() {
-                let ratio = row
-                    .ratio(self.ratio)
-                    .map(|ratio| format!("**{ratio:.2}x**"));
+                let ratio = row.ratio(self.ratio).map(|ratio| format!("**{ratio:.2}x**"));
                 cells.push(ratio.unwrap_or_default());
             }
             println!("| {} | {} |", row.name, cells.join(" | "));
@@ -140,10 +122,7 @@ impl<'a> Table<'a> {
         print!("\nRounds behind each median: {}.", self.rounds);
         if ratios.len() > 1 && !matches!(self.ratio, Ratio::Named(_)) {
             let lowest = ratios.iter().copied().fold(f64::INFINITY, f64::min);
-            print!(
-                " Geometric mean **{:.2}x**, lowest {lowest:.2}x.",
-                geometric_mean(&ratios)
-            );
+            print!(" Geometric mean **{:.2}x**, lowest {lowest:.2}x.", geometric_mean(&ratios));
         }
         if let Some(note) = self.note {
             print!(" {note}");

@@ -54,11 +54,7 @@ thread_local! {
 impl Work {
     /// Leaked, so that handing it to a job touches no shared reference count.
     pub fn new(body: Body) -> &'static Self {
-        Box::leak(Box::new(Self {
-            body,
-            finished: Default::default(),
-            starts: Mutex::default(),
-        }))
+        Box::leak(Box::new(Self { body, finished: Default::default(), starts: Mutex::default() }))
     }
 
     pub async fn run(&self) {
@@ -79,10 +75,7 @@ impl Work {
     }
 
     pub fn finished(&self) -> u64 {
-        self.finished
-            .iter()
-            .map(|shard| shard.0.load(Relaxed))
-            .sum()
+        self.finished.iter().map(|shard| shard.0.load(Relaxed)).sum()
     }
 
     /// Blocks until `runs` have finished, and fails if they stop coming.
@@ -99,10 +92,7 @@ impl Work {
             if finished > seen {
                 (seen, seen_at) = (finished, Instant::now());
             }
-            ensure!(
-                seen_at.elapsed() < STALL_LIMIT,
-                "stalled after {finished} of {runs} runs"
-            );
+            ensure!(seen_at.elapsed() < STALL_LIMIT, "stalled after {finished} of {runs} runs");
             std::thread::sleep(started.elapsed() / 200);
         }
     }
@@ -118,9 +108,7 @@ impl Work {
     pub fn latencies_since(&self, sent: &[Instant]) -> Vec<f64> {
         let starts = self.starts.lock().unwrap();
         let latencies = starts.iter().zip(sent).map(|(&start, &sent)| start - sent);
-        latencies
-            .map(|latency| latency.as_secs_f64() * 1e6)
-            .collect()
+        latencies.map(|latency| latency.as_secs_f64() * 1e6).collect()
     }
 }
 
@@ -134,9 +122,7 @@ pub async fn run_producers<F>(producers: u64, mut producer: impl FnMut(u64) -> F
 where
     F: Future<Output = Result<u64>> + Send + 'static,
 {
-    let tasks: Vec<_> = (0..producers)
-        .map(|number| tokio::spawn(producer(number)))
-        .collect();
+    let tasks: Vec<_> = (0..producers).map(|number| tokio::spawn(producer(number))).collect();
     let mut produced = 0;
     for task in tasks {
         produced += task.await??;

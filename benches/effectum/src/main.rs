@@ -29,13 +29,9 @@ const STOP_LIMIT: Duration = Duration::from_secs(10);
 #[tokio::main]
 async fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let [file, workload] = arguments.as_slice() else {
-        bail!("arguments: FILE WORKLOAD-JSON")
-    };
+    let [file, workload] = arguments.as_slice() else { bail!("arguments: FILE WORKLOAD-JSON") };
     let workload: Workload = serde_json::from_str(workload)?;
-    let figures = workload
-        .measure(Arc::new(Effectum::open(Path::new(file)).await?))
-        .await?;
+    let figures = workload.measure(Arc::new(Effectum::open(Path::new(file)).await?)).await?;
     println!("{}", serde_json::to_string(&figures)?);
     Ok(())
 }
@@ -71,21 +67,15 @@ impl Store for Effectum {
     }
 
     async fn publish_batch(&self, messages: Vec<Message>) -> Result<()> {
-        self.0
-            .add_jobs(messages.iter().map(job_for).collect::<Result<_>>()?)
-            .await?;
+        self.0.add_jobs(messages.iter().map(job_for).collect::<Result<_>>()?).await?;
         Ok(())
     }
 
     async fn start_workers(&self, work: &'static Work) -> Result<Stop> {
         let runner = JobRunner::builder(JOB_TYPE, handle).build();
-        let worker = Worker::builder(&self.0, work)
-            .max_concurrency(1_000)
-            .jobs([runner]);
+        let worker = Worker::builder(&self.0, work).max_concurrency(1_000).jobs([runner]);
         let worker = worker.build().await?;
-        Ok(Box::pin(async move {
-            Ok(worker.unregister(Some(STOP_LIMIT)).await?)
-        }))
+        Ok(Box::pin(async move { Ok(worker.unregister(Some(STOP_LIMIT)).await?) }))
     }
 
     async fn unfinished(&self) -> Result<u64> {

@@ -33,16 +33,8 @@ fn main() -> Result<()> {
     report(&options, "idle/1024-workers", idle_workers())?;
     report(&options, "steady/10-million-jobs", steady_state())?;
     report(&options, "held/waiting", held_jobs(|job, _| job))?;
-    report(
-        &options,
-        "held/delayed",
-        held_jobs(|job, _| job.delay(Duration::from_secs(2))),
-    )?;
-    report(
-        &options,
-        "held/distinct-keys",
-        held_jobs(|job, serial| job.key(serial.to_string())),
-    )
+    report(&options, "held/delayed", held_jobs(|job, _| job.delay(Duration::from_secs(2))))?;
+    report(&options, "held/distinct-keys", held_jobs(|job, serial| job.key(serial.to_string())))
 }
 
 fn report(
@@ -87,10 +79,7 @@ async fn idle_subscribers() -> Result<Readings> {
     let readings = vec![
         ("CPU (% of a core)".into(), idle_cpu_percent()),
         ("heap (MB)".into(), (heap_bytes() - heap) / MEGABYTE),
-        (
-            "resident (MB)".into(),
-            (resident_bytes()? - resident) / MEGABYTE,
-        ),
+        ("resident (MB)".into(), (resident_bytes()? - resident) / MEGABYTE),
     ];
     stop_host(host).await?;
     Ok(readings)
@@ -124,10 +113,7 @@ async fn steady_state() -> Result<Readings> {
         work.block_until(jobs, Instant::now())?;
         let (heap, resident) = (heap_bytes() - heap, resident_bytes()?);
         readings.push((format!("heap after {millions}M (KB)"), heap / 1e3));
-        readings.push((
-            format!("resident after {millions}M (MB)"),
-            resident / MEGABYTE,
-        ));
+        readings.push((format!("resident after {millions}M (MB)"), resident / MEGABYTE));
     }
     stop_host(host).await?;
     work.ensure_ran(jobs)?;
@@ -170,9 +156,6 @@ async fn held_jobs(control: fn(Job, u64) -> Job) -> Result<Readings> {
     work.ensure_ran(HELD_JOBS)?;
     Ok(vec![
         ("bytes for each job".into(), bytes),
-        (
-            "beyond its closure and future".into(),
-            bytes - own_bytes as f64,
-        ),
+        ("beyond its closure and future".into(), bytes - own_bytes as f64),
     ])
 }

@@ -55,10 +55,7 @@ fn where_overhead_dominates(options: &Options) -> Result<()> {
          `Arc<dyn BackgroundTaskQueue>`) nor `bare-mpsc` (one loop with no token, panic capture \
          or accounting) is part of the ratio.",
     );
-    let kinds = [
-        ("empty", Body::Empty, &EMPTY_SHAPES[..]),
-        ("yield", Body::Yield, &YIELD_SHAPES),
-    ];
+    let kinds = [("empty", Body::Empty, &EMPTY_SHAPES[..]), ("yield", Body::Yield, &YIELD_SHAPES)];
     for (kind, body, shapes) in kinds {
         for &(producers, workers, capacity) in shapes {
             let load = Load::new(body, producers, workers, capacity);
@@ -83,16 +80,8 @@ fn where_jobs_dominate(options: &Options) -> Result<()> {
     let workloads = [
         ("sleep-1ms", Load::new(sleep(1), 1, 16, 100), 800),
         ("sleep-10ms", Load::new(sleep(10), 32, 1_024, 10_000), 8_192),
-        (
-            "compute-short",
-            Load::new(Body::Compute(30_000), 1, 2, 100),
-            4_000,
-        ),
-        (
-            "compute-long",
-            Load::new(Body::Compute(600_000), 4, 16, 1_000),
-            200,
-        ),
+        ("compute-short", Load::new(Body::Compute(30_000), 1, 2, 100), 4_000),
+        ("compute-long", Load::new(Body::Compute(600_000), 4, 16, 1_000), 200),
     ];
     for (kind, load, jobs) in workloads {
         table.measure(&load.name(kind), sidework_and_peers(load, Some(jobs)))?;
@@ -102,22 +91,11 @@ fn where_jobs_dominate(options: &Options) -> Result<()> {
 }
 
 fn idle_latency(options: &Options) -> Result<()> {
-    let mut table = Table::new(
-        options,
-        "Enqueue to start on an idle queue (µs)",
-        Ratio::OfTimes,
-    )
-    .figures(&["p50", "p99"]);
+    let mut table = Table::new(options, "Enqueue to start on an idle queue (µs)", Ratio::OfTimes)
+        .figures(&["p50", "p99"]);
     for workers in [1, 16] {
-        let setup = Setup {
-            capacity: 100,
-            workers,
-            control: None,
-        };
-        let contenders = vec![
-            latency::<Sidework>(setup),
-            latency::<ChannelAndSpawn>(setup),
-        ];
+        let setup = Setup { capacity: 100, workers, control: None };
+        let contenders = vec![latency::<Sidework>(setup), latency::<ChannelAndSpawn>(setup)];
         table.measure(&format!("latency/w{workers}"), contenders)?;
     }
     table.print();
@@ -126,19 +104,11 @@ fn idle_latency(options: &Options) -> Result<()> {
 
 fn with_tracing_subscriber(options: &Options) -> Result<()> {
     tracing_subscriber::fmt().with_writer(std::io::sink).init();
-    let mut table = Table::new(
-        options,
-        "With a tracing subscriber (jobs/s)",
-        Ratio::OfRates,
-    )
-    .note(
+    let mut table = Table::new(options, "With a tracing subscriber (jobs/s)", Ratio::OfRates).note(
         "The subscriber is at INFO and each producer is inside a span. Only sidework carries \
          that span to the job.",
     );
-    for load in [
-        Load::new(Body::Empty, 1, 1, 100),
-        Load::new(Body::Empty, 4, 16, 1_000),
-    ] {
+    for load in [Load::new(Body::Empty, 1, 1, 100), Load::new(Body::Empty, 4, 16, 1_000)] {
         let contenders = vec![
             load.throughput::<Sidework>(None),
             load.throughput::<Spawn>(None),

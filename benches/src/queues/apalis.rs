@@ -56,9 +56,7 @@ impl<const SPAWNING: bool> JobQueue for Apalis<SPAWNING> {
         let (sender, store) = bounded_store(setup.capacity);
         let shutdown = CancellationToken::new();
         let handler = move |arguments| handle(arguments, shutdown.child_token());
-        let worker = WorkerBuilder::new("bench")
-            .backend(store)
-            .concurrency(setup.workers);
+        let worker = WorkerBuilder::new("bench").backend(store).concurrency(setup.workers);
 
         // Each stack of layers is a type of its own, so the arms cannot share their tails.
         match (SPAWNING, setup.control) {
@@ -73,13 +71,7 @@ impl<const SPAWNING: bool> JobQueue for Apalis<SPAWNING> {
             }
             (_, Some(control)) => bail!("{} is not set up for {control:?}", Self::NAME),
         };
-        Ok((
-            Self {
-                sender,
-                control: setup.control,
-            },
-            stop_with_runtime(),
-        ))
+        Ok((Self { sender, control: setup.control }, stop_with_runtime()))
     }
 
     async fn enqueue(&self, work: &'static Work, _: u64) -> Result<()> {
@@ -89,9 +81,6 @@ impl<const SPAWNING: bool> JobQueue for Apalis<SPAWNING> {
         };
         // The id that the store's own sink would give.
         let task = TaskBuilder::new(arguments).task_id(TaskId::from_string(RandomId::default()));
-        self.sender
-            .send(task.build())
-            .await
-            .map_err(|_| anyhow!("the worker ended"))
+        self.sender.send(task.build()).await.map_err(|_| anyhow!("the worker ended"))
     }
 }

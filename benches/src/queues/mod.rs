@@ -66,15 +66,7 @@ pub struct Load {
 
 impl Load {
     pub fn new(body: Body, producers: u64, workers: usize, capacity: usize) -> Self {
-        Self {
-            producers,
-            body,
-            setup: Setup {
-                capacity,
-                workers,
-                control: None,
-            },
-        }
+        Self { producers, body, setup: Setup { capacity, workers, control: None } }
     }
 
     pub fn with(mut self, control: Control) -> Self {
@@ -84,10 +76,7 @@ impl Load {
 
     /// Such as `empty/p4-w16-c100`.
     pub fn name(&self, kind: &str) -> String {
-        format!(
-            "{kind}/p{}-w{}-c{}",
-            self.producers, self.setup.workers, self.setup.capacity
-        )
+        format!("{kind}/p{}-w{}-c{}", self.producers, self.setup.workers, self.setup.capacity)
     }
 
     /// Jobs per second, from the first enqueue to the end of the last job.
@@ -131,9 +120,7 @@ impl Load {
 
 /// The p50 and p99 of the microseconds from enqueue to start, on an idle queue.
 pub fn latency<Q: JobQueue>(setup: Setup) -> Contender<'static> {
-    Contender::new(Q::NAME, Q::ROLE, move || {
-        on_fresh_runtime(sample_latency::<Q>(setup))
-    })
+    Contender::new(Q::NAME, Q::ROLE, move || on_fresh_runtime(sample_latency::<Q>(setup)))
 }
 
 async fn sample_latency<Q: JobQueue>(setup: Setup) -> Result<Vec<f64>> {
@@ -155,10 +142,7 @@ async fn sample_latency<Q: JobQueue>(setup: Setup) -> Result<Vec<f64>> {
     work.ensure_ran(LATENCY_SAMPLES)?;
 
     let latencies = work.latencies_since(&sent);
-    Ok(vec![
-        percentile(&latencies, 0.5),
-        percentile(&latencies, 0.99),
-    ])
+    Ok(vec![percentile(&latencies, 0.5), percentile(&latencies, 0.99)])
 }
 
 /// The job of [`Control::Retries`]. Clones share the count of attempts.
@@ -170,10 +154,7 @@ struct FlakyJob {
 
 impl FlakyJob {
     fn new(work: &'static Work) -> Self {
-        Self {
-            work,
-            attempts: Arc::default(),
-        }
+        Self { work, attempts: Arc::default() }
     }
 
     async fn attempt(self) -> Result<(), &'static str> {

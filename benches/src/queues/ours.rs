@@ -45,10 +45,7 @@ impl JobQueue for Sidework {
     }
 
     async fn enqueue(&self, work: &'static Work, _: u64) -> Result<()> {
-        Ok(self
-            .0
-            .enqueue(move |token| run_holding(token, work))
-            .await?)
+        Ok(self.0.enqueue(move |token| run_holding(token, work)).await?)
     }
 }
 
@@ -66,10 +63,7 @@ impl JobQueue for SideworkDyn {
     }
 
     async fn enqueue(&self, work: &'static Work, _: u64) -> Result<()> {
-        Ok(self
-            .0
-            .enqueue(move |token| run_holding(token, work))
-            .await?)
+        Ok(self.0.enqueue(move |token| run_holding(token, work)).await?)
     }
 }
 
@@ -86,13 +80,7 @@ impl JobQueue for SideworkControlled {
 
     async fn start(setup: Setup) -> Result<(Self, Stop)> {
         let (Sidework(queue), stop) = Sidework::start(setup).await?;
-        Ok((
-            Self {
-                queue,
-                control: setup.control,
-            },
-            stop,
-        ))
+        Ok((Self { queue, control: setup.control }, stop))
     }
 
     async fn enqueue(&self, work: &'static Work, serial: u64) -> Result<()> {

@@ -44,14 +44,7 @@ impl JobQueue for Spawn {
         });
         let tracker = TaskTracker::new();
         let stop = stop_tracker(tracker.clone());
-        Ok((
-            Self {
-                limits,
-                tracker,
-                shutdown: CancellationToken::new(),
-            },
-            stop,
-        ))
+        Ok((Self { limits, tracker, shutdown: CancellationToken::new() }, stop))
     }
 
     async fn enqueue(&self, work: &'static Work, _: u64) -> Result<()> {
@@ -99,10 +92,7 @@ impl JobQueue for ChannelAndSpawn {
 
     async fn enqueue(&self, work: &'static Work, _: u64) -> Result<()> {
         let job: BoxedJob = Box::new(move |token| Box::pin(run_holding(token, work)));
-        self.0
-            .send(job)
-            .await
-            .map_err(|_| anyhow!("the receiver ended"))
+        self.0.send(job).await.map_err(|_| anyhow!("the receiver ended"))
     }
 }
 
@@ -125,9 +115,6 @@ impl JobQueue for BareChannel {
     }
 
     async fn enqueue(&self, work: &'static Work, _: u64) -> Result<()> {
-        self.0
-            .send(Box::pin(work.run()))
-            .await
-            .map_err(|_| anyhow!("the receiver ended"))
+        self.0.send(Box::pin(work.run())).await.map_err(|_| anyhow!("the receiver ended"))
     }
 }

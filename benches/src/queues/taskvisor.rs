@@ -40,14 +40,8 @@ impl JobQueue for Taskvisor {
         }
 
         let supervisor = builder.try_build()?.serve()?;
-        let queue = Self {
-            supervisor: supervisor.clone(),
-            control: setup.control,
-        };
-        Ok((
-            queue,
-            Box::pin(async move { Ok(supervisor.shutdown().await?) }),
-        ))
+        let queue = Self { supervisor: supervisor.clone(), control: setup.control };
+        Ok((queue, Box::pin(async move { Ok(supervisor.shutdown().await?) })))
     }
 
     async fn enqueue(&self, work: &'static Work, serial: u64) -> Result<()> {

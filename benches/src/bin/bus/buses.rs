@@ -62,14 +62,7 @@ impl EventBus for Sidework {
     const NAME: &'static str = "sidework";
     const ROLE: Role = Role::Subject;
 
-    async fn start(
-        Setup {
-            subscribers,
-            capacity,
-            work,
-            ..
-        }: Setup,
-    ) -> Result<(Self, Stop)> {
+    async fn start(Setup { subscribers, capacity, work, .. }: Setup) -> Result<(Self, Stop)> {
         let mut config = Config::default();
         config.bus.capacity = capacity;
         config.bus.concurrency = CONCURRENCY;
@@ -85,10 +78,7 @@ impl EventBus for Sidework {
         let bus = Self(host.bus());
         let stop = async move {
             stop_host(host).await?;
-            ensure!(
-                !WAS_SERIALIZED.load(Relaxed),
-                "an event was serialized though none failed"
-            );
+            ensure!(!WAS_SERIALIZED.load(Relaxed), "an event was serialized though none failed");
             Ok(())
         };
         Ok((bus, Box::pin(stop)))
@@ -116,10 +106,7 @@ impl Room {
     }
 
     async fn admit(&self, payload: Vec<u8>) -> Result<Admitted> {
-        Ok(Admitted {
-            payload,
-            _room: Arc::clone(&self.0).acquire_owned().await?,
-        })
+        Ok(Admitted { payload, _room: Arc::clone(&self.0).acquire_owned().await? })
     }
 }
 
@@ -145,19 +132,11 @@ impl EventBus for Jaeb {
     async fn start(setup: Setup) -> Result<(Self, Stop)> {
         // jaeb's limit is one for the whole bus.
         let running = CONCURRENCY * setup.subscribers;
-        let bus = jaeb::EventBus::builder()
-            .max_concurrent_async(running)
-            .build()
-            .await?;
+        let bus = jaeb::EventBus::builder().max_concurrent_async(running).build().await?;
         for _ in 0..setup.subscribers {
-            let _subscription = bus
-                .subscribe::<Admitted, _, _>(JaebHandler(setup.work))
-                .await?;
+            let _subscription = bus.subscribe::<Admitted, _, _>(JaebHandler(setup.work)).await?;
         }
-        let this = Self {
-            bus: bus.clone(),
-            room: Room::new(setup.capacity),
-        };
+        let this = Self { bus: bus.clone(), room: Room::new(setup.capacity) };
         Ok((this, Box::pin(async move { Ok(bus.shutdown().await?) })))
     }
 
@@ -182,11 +161,7 @@ impl EventBus for Spawn {
     async fn start(setup: Setup) -> Result<(Self, Stop)> {
         let subscribers = (0..setup.subscribers).map(|_| Semaphore::new(CONCURRENCY));
         let subscribers = subscribers.collect::<Vec<_>>().leak();
-        let bus = Self {
-            subscribers,
-            room: Room::new(setup.capacity),
-            work: setup.work,
-        };
+        let bus = Self { subscribers, room: Room::new(setup.capacity), work: setup.work };
         Ok((bus, stop_with_runtime()))
     }
 
@@ -250,9 +225,7 @@ impl EventBus for Broadcast {
     }
 
     async fn publish(&self, payload: Vec<u8>) -> Result<()> {
-        self.0
-            .send(Arc::new(payload))
-            .map_err(|_| anyhow!("the subscribers ended"))?;
+        self.0.send(Arc::new(payload)).map_err(|_| anyhow!("the subscribers ended"))?;
         // As above: sending never waits.
         tokio::task::coop::consume_budget().await;
         Ok(())

@@ -48,18 +48,10 @@ fn deliveries(options: &Options) -> Result<()> {
          catches no panic and has room for every event: those two are not part of the ratio. \
          Events cannot be cloned, and a run fails if one is serialized.",
     );
-    let kinds = [
-        ("empty", Body::Empty, &EMPTY_SHAPES[..]),
-        ("yield", Body::Yield, &YIELD_SHAPES),
-    ];
+    let kinds = [("empty", Body::Empty, &EMPTY_SHAPES[..]), ("yield", Body::Yield, &YIELD_SHAPES)];
     for (kind, body, shapes) in kinds {
         for &(subscribers, publishers, event_bytes) in shapes {
-            let load = Load {
-                body,
-                subscribers,
-                publishers,
-                event_bytes,
-            };
+            let load = Load { body, subscribers, publishers, event_bytes };
             let contenders = vec![
                 load.throughput::<Sidework>(),
                 load.throughput::<Jaeb>(),
@@ -80,12 +72,7 @@ fn publish_time(options: &Options) -> Result<()> {
     let mut table = Table::new(options, title, Ratio::Named("slow / empty"));
     for subscribers in [1, 16] {
         let with_handlers = |name, role, body| {
-            let load = Load {
-                body,
-                subscribers,
-                publishers: 1,
-                event_bytes: 64,
-            };
+            let load = Load { body, subscribers, publishers: 1, event_bytes: 64 };
             Contender::new(name, role, move || {
                 let run = on_fresh_runtime(load.run::<Sidework>(EVENTS))?;
                 Ok(vec![1e9 / run.publishing.per_second()])
@@ -93,11 +80,7 @@ fn publish_time(options: &Options) -> Result<()> {
         };
         let contenders = vec![
             with_handlers("empty-handlers", Role::Peer, Body::Empty),
-            with_handlers(
-                "slow-handlers",
-                Role::Subject,
-                Body::Sleep(Duration::from_millis(1)),
-            ),
+            with_handlers("slow-handlers", Role::Subject, Body::Sleep(Duration::from_millis(1))),
         ];
         table.measure(&format!("publish-time/s{subscribers}"), contenders)?;
     }
@@ -144,12 +127,8 @@ impl Load {
         let share = events.div_ceil(self.publishers);
         let events = share * self.publishers;
         let deliveries = events * self.subscribers as u64;
-        let setup = Setup {
-            subscribers: self.subscribers,
-            capacity: self.capacity(),
-            events,
-            work,
-        };
+        let setup =
+            Setup { subscribers: self.subscribers, capacity: self.capacity(), events, work };
         let (bus, stop) = B::start(setup).await?;
 
         let started = Instant::now();
@@ -163,21 +142,12 @@ impl Load {
             }
         })
         .await?;
-        let publishing = Timing {
-            items: events,
-            elapsed: started.elapsed(),
-        };
+        let publishing = Timing { items: events, elapsed: started.elapsed() };
         work.block_until(deliveries, started)?;
-        let delivering = Timing {
-            items: deliveries,
-            elapsed: started.elapsed(),
-        };
+        let delivering = Timing { items: deliveries, elapsed: started.elapsed() };
 
         stop.await?;
         work.ensure_ran(deliveries)?;
-        Ok(Run {
-            publishing,
-            delivering,
-        })
+        Ok(Run { publishing, delivering })
     }
 }

@@ -15,12 +15,7 @@ fn main() -> Result<()> {
 }
 
 fn beside_peers(options: &Options) -> Result<()> {
-    let mut table = Table::new(
-        options,
-        "Controls beside the peers (jobs/s)",
-        Ratio::OfRates,
-    )
-    .note(
+    let mut table = Table::new(options, "Controls beside the peers (jobs/s)", Ratio::OfRates).note(
         "`p`, `w` and `c` are producers, workers and capacity. A job under a timeout yields once, \
          so that its timer is really armed. A retried job fails twice, with no backoff. apalis \
          has no keys.",

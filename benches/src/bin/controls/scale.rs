@@ -59,9 +59,7 @@ pub fn measure(options: &Options) -> Result<()> {
     );
     for (name, control) in CONTROLS {
         let holding = |column, role, items| {
-            Contender::new(column, role, move || {
-                Ok(vec![cost_of_each(control, items)?])
-            })
+            Contender::new(column, role, move || Ok(vec![cost_of_each(control, items)?]))
         };
         let mut contenders = vec![holding("thousand", Role::Peer, 1_000)];
         // A blocking job's cost is the hand-over to a thread, which no backlog changes.
@@ -78,11 +76,7 @@ pub fn measure(options: &Options) -> Result<()> {
 fn cost_of_each(control: Control, items: u64) -> Result<f64> {
     let shortest = Duration::from_millis(5) + HOLD_FOR_EACH_ITEM * items as u32;
     for doublings in 0..HOLD_DOUBLINGS {
-        let batch = Batch {
-            control,
-            items,
-            hold: shortest * (1 << doublings),
-        };
+        let batch = Batch { control, items, hold: shortest * (1 << doublings) };
         if let Some(cost) = on_fresh_runtime(batch.measure())? {
             return Ok(cost);
         }
@@ -192,19 +186,16 @@ impl Batch {
 
     fn failing_once(self, work: &'static Work, failures: &'static Work) -> Job {
         let has_failed = AtomicBool::new(false);
-        Job::retrying(
-            Retry::attempts(2).backoff(self.hold, self.hold),
-            move |token| {
-                let is_retry = has_failed.swap(true, Relaxed);
-                async move {
-                    if !is_retry {
-                        failures.count_run();
-                        return Err(JobError::from("not yet"));
-                    }
-                    run_holding(token, work).await;
-                    Ok(())
+        Job::retrying(Retry::attempts(2).backoff(self.hold, self.hold), move |token| {
+            let is_retry = has_failed.swap(true, Relaxed);
+            async move {
+                if !is_retry {
+                    failures.count_run();
+                    return Err(JobError::from("not yet"));
                 }
-            },
-        )
+                run_holding(token, work).await;
+                Ok(())
+            }
+        })
     }
 }

@@ -50,26 +50,13 @@ impl Store for ApalisPostgres {
     }
 
     async fn start_workers(&self, work: &'static Work) -> Result<Stop> {
-        let backend = self
-            .storage()
-            .with_pubsub()
-            .poll_with_interval(POLL_INTERVAL);
-        tokio::spawn(
-            WorkerBuilder::new("bench")
-                .backend(backend)
-                .data(work)
-                .build(handle)
-                .run(),
-        );
+        let backend = self.storage().with_pubsub().poll_with_interval(POLL_INTERVAL);
+        tokio::spawn(WorkerBuilder::new("bench").backend(backend).data(work).build(handle).run());
         Ok(stop_with_runtime())
     }
 
     async fn unfinished(&self) -> Result<u64> {
-        count_in_postgres(
-            &self.0,
-            "select count(*) from apalis.jobs where status <> 'Done'",
-        )
-        .await
+        count_in_postgres(&self.0, "select count(*) from apalis.jobs where status <> 'Done'").await
     }
 
     async fn analyze(&self) -> Result<()> {
@@ -89,28 +76,20 @@ impl ApalisSqlite {
         let options = Database::sqlite_pool_options().after_connect(move |connection, _| {
             let mut inserted = inserted.clone();
             Box::pin(async move {
-                connection
-                    .lock_handle()
-                    .await?
-                    .set_update_hook(move |change| {
-                        if change.operation == SqliteOperation::Insert {
-                            // If the channel is full, a wake-up is already on its way.
-                            let _ = inserted.try_send(());
-                        }
-                    });
+                connection.lock_handle().await?.set_update_hook(move |change| {
+                    if change.operation == SqliteOperation::Insert {
+                        // If the channel is full, a wake-up is already on its way.
+                        let _ = inserted.try_send(());
+                    }
+                });
                 Ok(())
             })
         });
         let pool = database.sqlite_pool(options).await?;
         SqliteStorage::setup(&pool).await?;
         // Its set-up turns syncing off, and makes an index that slows a drain many times over.
-        sqlx::raw_sql("pragma synchronous = full; drop index LIdx")
-            .execute(&pool)
-            .await?;
-        Ok(Arc::new(Self {
-            pool,
-            inserts: Mutex::new(Some(inserts)),
-        }))
+        sqlx::raw_sql("pragma synchronous = full; drop index LIdx").execute(&pool).await?;
+        Ok(Arc::new(Self { pool, inserts: Mutex::new(Some(inserts)) }))
     }
 
     fn storage(&self) -> SqliteStorage<Message> {
@@ -130,31 +109,13 @@ impl Store for ApalisSqlite {
     }
 
     async fn start_workers(&self, work: &'static Work) -> Result<Stop> {
-        let inserts = self
-            .inserts
-            .lock()
-            .unwrap()
-            .take()
-            .context("workers were started twice")?;
-        let backend = self
-            .storage()
-            .poll_with_stream(inserts)
-            .poll_with_interval(POLL_INTERVAL);
-        tokio::spawn(
-            WorkerBuilder::new("bench")
-                .backend(backend)
-                .data(work)
-                .build(handle)
-                .run(),
-        );
+        let inserts = self.inserts.lock().unwrap().take().context("workers were started twice")?;
+        let backend = self.storage().poll_with_stream(inserts).poll_with_interval(POLL_INTERVAL);
+        tokio::spawn(WorkerBuilder::new("bench").backend(backend).data(work).build(handle).run());
         Ok(stop_with_runtime())
     }
 
     async fn unfinished(&self) -> Result<u64> {
-        count_in_sqlite(
-            &self.pool,
-            "select count(*) from Jobs where status <> 'Done'",
-        )
-        .await
+        count_in_sqlite(&self.pool, "select count(*) from Jobs where status <> 'Done'").await
     }
 }

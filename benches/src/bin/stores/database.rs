@@ -28,15 +28,8 @@ impl Engine {
 }
 
 pub enum Database {
-    Postgres {
-        server: String,
-        name: String,
-        url: String,
-    },
-    Sqlite {
-        _folder: TempDir,
-        file: PathBuf,
-    },
+    Postgres { server: String, name: String, url: String },
+    Sqlite { _folder: TempDir, file: PathBuf },
 }
 
 impl Database {
@@ -59,21 +52,14 @@ impl Database {
             // a sync costs nothing.
             let program = std::env::current_exe()?;
             let folder = TempDir::new_in(program.parent().unwrap_or(Path::new(".")))?;
-            return Ok(Self::Sqlite {
-                file: folder.path().join("bench.db"),
-                _folder: folder,
-            });
+            return Ok(Self::Sqlite { file: folder.path().join("bench.db"), _folder: folder });
         }
         let server = std::env::var(SERVER_VARIABLE).context(SERVER_VARIABLE)?;
         let name = format!("sidework_bench_{:016x}", fastrand::u64(..));
         let mut url = Url::parse(&server).context(SERVER_VARIABLE)?;
         url.set_path(&name);
         execute(&server, format!("create database {name}")).await?;
-        Ok(Self::Postgres {
-            server,
-            name,
-            url: url.into(),
-        })
+        Ok(Self::Postgres { server, name, url: url.into() })
     }
 
     async fn remove(self) -> Result<()> {
@@ -94,17 +80,13 @@ impl Database {
 
     /// The pool that the PostgreSQL peers do best with.
     pub async fn postgres_pool(&self) -> Result<PgPool> {
-        let options = PgPoolOptions::new()
-            .max_connections(20)
-            .test_before_acquire(false);
+        let options = PgPoolOptions::new().max_connections(20).test_before_acquire(false);
         Ok(options.connect(&self.url()).await?)
     }
 
     /// One connection, because SQLite's writers wait for each other by sleeping.
     pub fn sqlite_pool_options() -> SqlitePoolOptions {
-        SqlitePoolOptions::new()
-            .max_connections(1)
-            .test_before_acquire(false)
+        SqlitePoolOptions::new().max_connections(1).test_before_acquire(false)
     }
 
     /// Opens the file so that a commit survives a power cut.
@@ -121,9 +103,7 @@ impl Database {
 
 async fn execute(server: &str, statement: String) -> Result<()> {
     let mut connection = PgConnection::connect(server).await?;
-    sqlx::raw_sql(AssertSqlSafe(statement))
-        .execute(&mut connection)
-        .await?;
+    sqlx::raw_sql(AssertSqlSafe(statement)).execute(&mut connection).await?;
     Ok(connection.close().await?)
 }
 
@@ -137,11 +117,9 @@ impl Pool {
     pub async fn open(database: &Database) -> Result<Self> {
         Ok(match database {
             Database::Postgres { .. } => Self::Postgres(database.postgres_pool().await?),
-            Database::Sqlite { .. } => Self::Sqlite(
-                database
-                    .sqlite_pool(Database::sqlite_pool_options())
-                    .await?,
-            ),
+            Database::Sqlite { .. } => {
+                Self::Sqlite(database.sqlite_pool(Database::sqlite_pool_options()).await?)
+            }
         })
     }
 
@@ -154,10 +132,7 @@ impl Pool {
 }
 
 pub async fn count_in_postgres(pool: &PgPool, query: &'static str) -> Result<u64> {
-    Ok(sqlx::query_scalar::<_, i64>(query)
-        .fetch_one(pool)
-        .await?
-        .try_into()?)
+    Ok(sqlx::query_scalar::<_, i64>(query).fetch_one(pool).await?.try_into()?)
 }
 
 pub async fn count_in_sqlite(pool: &SqlitePool, query: &'static str) -> Result<u64> {

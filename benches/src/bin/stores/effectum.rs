@@ -10,19 +10,13 @@ use crate::database::Database;
 use crate::workload::Workload;
 
 pub fn measure(workload: Workload, database: &Database) -> Result<Vec<f64>> {
-    let Database::Sqlite { file, .. } = database else {
-        bail!("effectum runs on SQLite only")
-    };
+    let Database::Sqlite { file, .. } = database else { bail!("effectum runs on SQLite only") };
     let output = Command::new(built_program()?)
         .arg(file)
         .arg(serde_json::to_string(&workload)?)
         .stderr(Stdio::inherit())
         .output()?;
-    ensure!(
-        output.status.success(),
-        "the effectum program ended with {}",
-        output.status
-    );
+    ensure!(output.status.success(), "the effectum program ended with {}", output.status);
     Ok(serde_json::from_slice(&output.stdout)?)
 }
 

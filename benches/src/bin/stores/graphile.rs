@@ -19,9 +19,7 @@ impl TaskHandler for Message {
     const IDENTIFIER: &'static str = "message";
 
     async fn run(self, context: WorkerContext) -> impl IntoTaskHandlerResult {
-        let work = *context
-            .get_ext::<&'static Work>()
-            .ok_or("the worker was given no work")?;
+        let work = *context.get_ext::<&'static Work>().ok_or("the worker was given no work")?;
         work.run().await;
         Ok::<(), &str>(())
     }
@@ -34,9 +32,7 @@ pub struct Graphile {
 
 fn worker_options(pool: &PgPool) -> WorkerOptions {
     let options = WorkerOptions::default().pg_pool(pool.clone());
-    options
-        .listen_os_shutdown_signals(false)
-        .define_job::<Message>()
+    options.listen_os_shutdown_signals(false).define_job::<Message>()
 }
 
 impl Graphile {
@@ -57,10 +53,7 @@ impl Store for Graphile {
 
     async fn publish_batch(&self, messages: Vec<Message>) -> Result<()> {
         let spec = JobSpec::default();
-        let jobs: Vec<_> = messages
-            .into_iter()
-            .map(|message| (message, &spec))
-            .collect();
+        let jobs: Vec<_> = messages.into_iter().map(|message| (message, &spec)).collect();
         self.client.add_jobs(&jobs).await?;
         Ok(())
     }
@@ -68,11 +61,7 @@ impl Store for Graphile {
     async fn start_workers(&self, work: &'static Work) -> Result<Stop> {
         let options = worker_options(&self.pool)
             .concurrency(24)
-            .local_queue(
-                LocalQueueConfig::default()
-                    .with_size(2_000)
-                    .with_queue_count(2),
-            )
+            .local_queue(LocalQueueConfig::default().with_size(2_000).with_queue_count(2))
             .complete_job_batch_delay(Duration::from_millis(5))
             .add_extension(work);
         let worker = Arc::new(options.init().await?);
@@ -85,11 +74,7 @@ impl Store for Graphile {
     }
 
     async fn unfinished(&self) -> Result<u64> {
-        count_in_postgres(
-            &self.pool,
-            "select count(*) from graphile_worker._private_jobs",
-        )
-        .await
+        count_in_postgres(&self.pool, "select count(*) from graphile_worker._private_jobs").await
     }
 
     async fn analyze(&self) -> Result<()> {

@@ -43,10 +43,7 @@ fn main() -> Result<()> {
             eprintln!("leaving out PostgreSQL: {SERVER_VARIABLE} is not set");
             continue;
         }
-        let suite = Suite {
-            options: &options,
-            engine,
-        };
+        let suite = Suite { options: &options, engine };
         suite.throughput()?;
         suite.latency()?;
         suite.other_shapes()?;
@@ -83,18 +80,9 @@ impl Suite<'_> {
         let title = self.title("throughput (messages/s)");
         let mut table = self.table(&title, Ratio::OfRates).note(&note);
 
-        let publish = |tasks, batch| Workload::Publish {
-            tasks,
-            batch,
-            text_bytes: SMALL_TEXT,
-        };
+        let publish = |tasks, batch| Workload::Publish { tasks, batch, text_bytes: SMALL_TEXT };
         let workloads = [
-            (
-                "drain",
-                Workload::Drain {
-                    text_bytes: SMALL_TEXT,
-                },
-            ),
+            ("drain", Workload::Drain { text_bytes: SMALL_TEXT }),
             ("publish-bulk", publish(1, BATCH)),
             ("publish-16-tasks", publish(16, 1)),
             ("publish-1-task", publish(1, 1)),
@@ -118,28 +106,10 @@ impl Suite<'_> {
         let title = self.title("keys, fan-out and large payloads (deliveries/s)");
         let mut table = self.table(&title, Ratio::OfRates);
         let drain = |text_bytes| Workload::Drain { text_bytes };
-        let publish_large = Workload::Publish {
-            tasks: 16,
-            batch: 1,
-            text_bytes: LARGE_TEXT,
-        };
+        let publish_large = Workload::Publish { tasks: 16, batch: 1, text_bytes: LARGE_TEXT };
         let workloads = [
-            (
-                "keyed-1000",
-                drain(SMALL_TEXT),
-                Shape {
-                    keys: Some(1_000),
-                    ..Shape::PLAIN
-                },
-            ),
-            (
-                "fan-out-10",
-                drain(SMALL_TEXT),
-                Shape {
-                    subscribers: 10,
-                    ..Shape::PLAIN
-                },
-            ),
+            ("keyed-1000", drain(SMALL_TEXT), Shape { keys: Some(1_000), ..Shape::PLAIN }),
+            ("fan-out-10", drain(SMALL_TEXT), Shape { subscribers: 10, ..Shape::PLAIN }),
             ("64KB-in", publish_large, Shape::PLAIN),
             ("64KB-out", drain(LARGE_TEXT), Shape::PLAIN),
         ];
@@ -156,10 +126,7 @@ impl Suite<'_> {
             Engine::Postgres => scale::IDLE_FIGURES,
             Engine::Sqlite => &scale::IDLE_FIGURES[..1],
         };
-        let mut table = self
-            .table(&title, Ratio::OfTimes)
-            .figures(figures)
-            .default_rounds(1);
+        let mut table = self.table(&title, Ratio::OfTimes).figures(figures).default_rounds(1);
         let sidework = self.contender("sidework", Role::Subject, scale::idle);
         table.measure(&self.name("idle"), vec![sidework])?;
         table.print();
@@ -193,10 +160,8 @@ impl Suite<'_> {
                 scale::sharing(database, processes).await
             })
         };
-        let contenders = vec![
-            fleet("one-process", Role::Peer, 1),
-            fleet("four-processes", Role::Subject, 4),
-        ];
+        let contenders =
+            vec![fleet("one-process", Role::Peer, 1), fleet("four-processes", Role::Subject, 4)];
         table.measure(&self.name("sharing"), contenders)?;
         table.print();
         Ok(())

@@ -39,10 +39,7 @@ pub struct Shape {
 }
 
 impl Shape {
-    pub const PLAIN: Self = Self {
-        subscribers: 1,
-        keys: None,
-    };
+    pub const PLAIN: Self = Self { subscribers: 1, keys: None };
 }
 
 pub struct Sidework {
@@ -104,9 +101,7 @@ impl Store for Sidework {
     }
 
     async fn unfinished(&self) -> Result<u64> {
-        self.observer
-            .count("select count(*) from sidework_deliveries")
-            .await
+        self.observer.count("select count(*) from sidework_deliveries").await
     }
 
     async fn analyze(&self) -> Result<()> {

@@ -32,9 +32,7 @@ async fn handle(claimed: Vec<(i64, String)>, work: &Work) -> Result<Vec<i64>> {
 /// A loop that fails leaves work undone, which fails the measurement; this says why.
 fn spawn_worker(worker: impl Future<Output = Result<()>> + Send + 'static) {
     tokio::spawn(async {
-        worker
-            .await
-            .inspect_err(|error| eprintln!("raw SQL worker: {error:#}"))
+        worker.await.inspect_err(|error| eprintln!("raw SQL worker: {error:#}"))
     });
 }
 
@@ -51,10 +49,7 @@ impl RawPostgres {
             create table jobs (id bigserial primary key, lease timestamptz, payload text not null);
             create index on jobs (id) where lease is null";
         sqlx::raw_sql(schema).execute(&pool).await?;
-        Ok(Arc::new(Self {
-            pool,
-            has_listeners: AtomicBool::new(false),
-        }))
+        Ok(Arc::new(Self { pool, has_listeners: AtomicBool::new(false) }))
     }
 
     async fn drain(pool: PgPool, mut listener: PgListener, work: &'static Work) -> Result<()> {
@@ -64,19 +59,13 @@ impl RawPostgres {
                 select ctid from jobs where lease is null order by id limit $1 for update skip locked))
             returning id, payload";
         loop {
-            let claimed = sqlx::query_as(claim)
-                .bind(CLAIM_SIZE)
-                .fetch_all(&mut listener)
-                .await?;
+            let claimed = sqlx::query_as(claim).bind(CLAIM_SIZE).fetch_all(&mut listener).await?;
             if claimed.is_empty() {
                 listener.recv().await?;
                 continue;
             }
             let ids = handle(claimed, work).await?;
-            sqlx::query("delete from jobs where id = any($1)")
-                .bind(ids)
-                .execute(&pool)
-                .await?;
+            sqlx::query("delete from jobs where id = any($1)").bind(ids).execute(&pool).await?;
         }
     }
 }
@@ -89,23 +78,14 @@ impl Store for RawPostgres {
         } else {
             "insert into jobs (payload) values ($1)"
         };
-        sqlx::query(insert)
-            .bind(serde_json::to_string(&message)?)
-            .execute(&self.pool)
-            .await?;
+        sqlx::query(insert).bind(serde_json::to_string(&message)?).execute(&self.pool).await?;
         Ok(())
     }
 
     async fn publish_batch(&self, messages: Vec<Message>) -> Result<()> {
-        let payloads = messages
-            .iter()
-            .map(serde_json::to_string)
-            .collect::<Result<Vec<_>, _>>()?;
+        let payloads = messages.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?;
         let insert = "insert into jobs (payload) select unnest($1::text[])";
-        sqlx::query(insert)
-            .bind(payloads)
-            .execute(&self.pool)
-            .await?;
+        sqlx::query(insert).bind(payloads).execute(&self.pool).await?;
         Ok(())
     }
 
@@ -136,24 +116,16 @@ pub struct RawSqlite {
 
 impl RawSqlite {
     pub async fn open(database: &Database) -> Result<Arc<dyn Store>> {
-        let pool = database
-            .sqlite_pool(Database::sqlite_pool_options())
-            .await?;
+        let pool = database.sqlite_pool(Database::sqlite_pool_options()).await?;
         let schema = "
             create table jobs (id integer primary key, lease integer, payload text not null);
             create index waiting on jobs (id) where lease is null";
         sqlx::raw_sql(schema).execute(&pool).await?;
-        Ok(Arc::new(Self {
-            pool,
-            inserted: Arc::default(),
-        }))
+        Ok(Arc::new(Self { pool, inserted: Arc::default() }))
     }
 
     async fn insert(&self, statement: &'static str, json: String) -> Result<()> {
-        sqlx::query(statement)
-            .bind(json)
-            .execute(&self.pool)
-            .await?;
+        sqlx::query(statement).bind(json).execute(&self.pool).await?;
         self.inserted.notify_one();
         Ok(())
     }
@@ -165,10 +137,7 @@ impl RawSqlite {
             returning id, payload";
         let delete = "delete from jobs where id in (select value from json_each($1))";
         loop {
-            let claimed = sqlx::query_as(claim)
-                .bind(CLAIM_SIZE)
-                .fetch_all(&pool)
-                .await?;
+            let claimed = sqlx::query_as(claim).bind(CLAIM_SIZE).fetch_all(&pool).await?;
             if claimed.is_empty() {
                 inserted.notified().await;
                 continue;
@@ -192,11 +161,7 @@ impl Store for RawSqlite {
     }
 
     async fn start_workers(&self, work: &'static Work) -> Result<Stop> {
-        spawn_worker(Self::drain(
-            self.pool.clone(),
-            Arc::clone(&self.inserted),
-            work,
-        ));
+        spawn_worker(Self::drain(self.pool.clone(), Arc::clone(&self.inserted), work));
         Ok(stop_with_runtime())
     }
 

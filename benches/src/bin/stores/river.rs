@@ -41,11 +41,7 @@ impl River {
         PostgresMigrator::new(pool.clone()).migrate_up().await?;
         // With no workers to wake, the default cooldown is the faster one: it notifies less.
         let client = Client::builder(pool.clone()).build()?;
-        Ok(Arc::new(Self {
-            pool,
-            client,
-            working_client: OnceLock::new(),
-        }))
+        Ok(Arc::new(Self { pool, client, working_client: OnceLock::new() }))
     }
 
     fn client(&self) -> &Client {

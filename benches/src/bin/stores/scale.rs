@@ -19,11 +19,8 @@ pub const WORKER_VARIABLE: &str = "BENCH_WORKER_URL";
 const SLOW_DELIVERIES: u64 = 1_000;
 const SLOW_HANDLER: Body = Body::Sleep(Duration::from_millis(100));
 
-pub const BACKLOG_FIGURES: &[&str] = &[
-    "first 200,000 (deliveries/s)",
-    "all (deliveries/s)",
-    "peak resident memory (MB)",
-];
+pub const BACKLOG_FIGURES: &[&str] =
+    &["first 200,000 (deliveries/s)", "all (deliveries/s)", "peak resident memory (MB)"];
 
 pub async fn deep_backlog(database: &Database, backlog: u64) -> Result<Vec<f64>> {
     const FIRST: u64 = 200_000;
@@ -47,11 +44,7 @@ pub async fn deep_backlog(database: &Database, backlog: u64) -> Result<Vec<f64>>
     stop.await?;
     store.close().await?;
     work.ensure_ran(deliveries)?;
-    Ok(vec![
-        first_rate,
-        deliveries as f64 / elapsed.as_secs_f64(),
-        peak_resident / MEGABYTE,
-    ])
+    Ok(vec![first_rate, deliveries as f64 / elapsed.as_secs_f64(), peak_resident / MEGABYTE])
 }
 
 pub const SHARING_FIGURES: &[&str] = &["(deliveries/s)", "smallest share", "largest share"];
@@ -67,15 +60,9 @@ pub async fn sharing(database: &Database, processes: usize) -> Result<Vec<f64>> 
     store.publish_batch(messages).await?;
     let elapsed = all_acknowledged(&*store).await? - started;
 
-    let mut shares = workers
-        .into_iter()
-        .map(WorkerProcess::finish)
-        .collect::<Result<Vec<_>>>()?;
+    let mut shares = workers.into_iter().map(WorkerProcess::finish).collect::<Result<Vec<_>>>()?;
     store.close().await?;
-    ensure!(
-        shares.iter().sum::<u64>() == SLOW_DELIVERIES,
-        "the workers ran {shares:?}"
-    );
+    ensure!(shares.iter().sum::<u64>() == SLOW_DELIVERIES, "the workers ran {shares:?}");
     shares.sort_unstable();
     let rate = SLOW_DELIVERIES as f64 / elapsed.as_secs_f64();
     Ok(vec![rate, shares[0] as f64, shares[processes - 1] as f64])
@@ -96,10 +83,7 @@ impl WorkerProcess {
             .stdout(Stdio::piped())
             .spawn()?;
         let mut output = BufReader::new(child.stdout.take().expect("stdout is piped"));
-        ensure!(
-            output.read_line(&mut String::new())? > 0,
-            "a worker process did not start"
-        );
+        ensure!(output.read_line(&mut String::new())? > 0, "a worker process did not start");
         Ok(Self { child, output })
     }
 

@@ -32,11 +32,7 @@ pub struct Message {
 impl Message {
     /// Random letters, because PostgreSQL would compress a repeated one to nothing.
     pub fn with_text_of(bytes: usize) -> Self {
-        Self {
-            text: std::iter::repeat_with(fastrand::alphanumeric)
-                .take(bytes)
-                .collect(),
-        }
+        Self { text: std::iter::repeat_with(fastrand::alphanumeric).take(bytes).collect() }
     }
 }
 
@@ -71,11 +67,7 @@ pub trait Store: Send + Sync {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Workload {
     /// Messages per second, with no workers running.
-    Publish {
-        tasks: u64,
-        batch: usize,
-        text_bytes: usize,
-    },
+    Publish { tasks: u64, batch: usize, text_bytes: usize },
     /// Deliveries per second, from the workers' start until the database shows none unfinished.
     Drain { text_bytes: usize },
     /// The p50 and p99 of the microseconds from the call to publish to the handler's start.
@@ -85,23 +77,9 @@ pub enum Workload {
 impl Workload {
     pub async fn measure(self, store: Arc<dyn Store>) -> Result<Vec<f64>> {
         let figures = match self {
-            Self::Publish {
-                tasks,
-                batch,
-                text_bytes,
-            } => {
+            Self::Publish { tasks, batch, text_bytes } => {
                 let message = Message::with_text_of(text_bytes);
-                vec![
-                    publishing_rate(
-                        &store,
-                        Publishing {
-                            tasks,
-                            batch,
-                            message,
-                        },
-                    )
-                    .await?,
-                ]
+                vec![publishing_rate(&store, Publishing { tasks, batch, message }).await?]
             }
             Self::Drain { text_bytes } => {
                 let deliveries = fill(&store, text_bytes, BACKLOG, FILLING_TIME).await?;
@@ -160,27 +138,17 @@ pub async fn fill(
 ) -> Result<u64> {
     let message = Message::with_text_of(text_bytes);
     let messages = most / store.deliveries_for_each_message();
-    let published = Publishing {
-        tasks: 1,
-        batch: BATCH,
-        message,
-    }
-    .run(store, messages, time)
-    .await?;
+    let published =
+        Publishing { tasks: 1, batch: BATCH, message }.run(store, messages, time).await?;
     store.analyze().await?;
     ensure_stored(&**store, published).await
 }
 
 /// Gives the number of deliveries.
 async fn ensure_stored(store: &dyn Store, messages: u64) -> Result<u64> {
-    let (expected, stored) = (
-        messages * store.deliveries_for_each_message(),
-        store.unfinished().await?,
-    );
-    ensure!(
-        stored == expected,
-        "{stored} deliveries stored instead of {expected}"
-    );
+    let (expected, stored) =
+        (messages * store.deliveries_for_each_message(), store.unfinished().await?);
+    ensure!(stored == expected, "{stored} deliveries stored instead of {expected}");
     Ok(stored)
 }
 
@@ -203,10 +171,7 @@ pub async fn all_acknowledged(store: &dyn Store) -> Result<Instant> {
         if unfinished == 0 {
             return Ok(asked);
         }
-        ensure!(
-            started.elapsed() < ACKNOWLEDGING_LIMIT,
-            "{unfinished} were never acknowledged"
-        );
+        ensure!(started.elapsed() < ACKNOWLEDGING_LIMIT, "{unfinished} were never acknowledged");
         tokio::time::sleep(Duration::from_millis(2)).await;
     }
 }
@@ -236,8 +201,5 @@ async fn latency(store: &Arc<dyn Store>) -> Result<Vec<f64>> {
     work.ensure_ran(LATENCY_SAMPLES)?;
 
     let latencies = work.latencies_since(&sent);
-    Ok(vec![
-        percentile(&latencies, 0.5),
-        percentile(&latencies, 0.99),
-    ])
+    Ok(vec![percentile(&latencies, 0.5), percentile(&latencies, 0.99)])
 }
