@@ -82,10 +82,10 @@ impl Source for Deliveries {
     fn launch(
         (handler, desk): &Self::Worker,
         delivery: Delivery,
-        turn: Turn,
+        turn: &mut Turn,
         task: &mut Option<BoxTask>,
     ) -> JobResult {
-        let cx = Context::new(Arc::clone(desk), &turn, delivery.id, delivery.published_at);
+        let cx = Context::new(Arc::clone(desk), turn, delivery.id, delivery.published_at);
         *task = Some(handler(delivery.event, cx)?);
         Ok(())
     }

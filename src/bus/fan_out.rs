@@ -78,7 +78,7 @@ impl<'a> Reservation<'a> {
             match seat {
                 Seat::Duplicate => continue,
                 Seat::Stalled => line.turn_away(entry, Refusal::Stalled),
-                Seat::Held(ticket) => match ticket.push(entry) {
+                Seat::Held(ticket) => match ticket.push(entry).map_err(|refused| *refused) {
                     Ok(()) => {}
                     Err((Refusal::Duplicate, _)) => continue,
                     // Halted since the reservation. Others may have the event, so this one gets a record.

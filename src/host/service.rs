@@ -119,15 +119,17 @@ impl Service {
         let token = handle.parts.stopping.child_token();
         let mut unstarted = Some(ServiceContext { token, handle: handle.clone() });
         let span = error_span!(target: "sidework", "service", service = self.name.as_str());
-        let mut attempt = Attempt::new(None, span, false);
-        let result = poll_fn(|cx| match unstarted.take() {
+        let mut attempt = Attempt::new();
+        attempt.span = span;
+        let ended = poll_fn(|cx| match unstarted.take() {
             Some(context) => attempt.start(cx, |task| {
                 *task = (self.start)(context);
                 Ok(())
             }),
             None => attempt.poll(cx),
         });
-        result.await.map(drop)
+        ended.await;
+        attempt.failure.take().map_or(Ok(()), Err)
     }
 }
 

@@ -67,11 +67,11 @@ impl Source for Jobs {
     fn launch(
         (): &(),
         (job, _): Self::Launch,
-        turn: Turn,
+        turn: &mut Turn,
         task: &mut Option<BoxTask>,
     ) -> JobResult {
         *task = job;
-        if let Some((task, token)) = task.as_mut().zip(turn.token) {
+        if let Some((task, token)) = task.as_mut().zip(turn.token.take()) {
             task.as_mut().start(token);
         }
         Ok(())

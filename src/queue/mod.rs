@@ -101,6 +101,11 @@ impl Queue {
     pub async fn submit(&self, job: Job) -> Result<(), EnqueueError> {
         // A producer that never finds the queue full must still let its thread run other tasks.
         tokio::task::coop::consume_budget().await;
+        if job.controls.is_none()
+            && let Ok(ticket) = self.line.reserve_now(Pool::Capacity)
+        {
+            return self.push(ticket, job);
+        }
         match self.reserve(&job).await {
             Ok(ticket) => self.push(ticket, job),
             Err(reason) => Err(EnqueueError::new(reason, job)),
@@ -190,7 +195,8 @@ impl Queue {
             watch.bind(&self.line, &controls.placement);
         }
         let entry = Entry::new(QueuedJob { task: Some(task), place }, controls, Origin::capture());
-        ticket.push(entry).map_err(|(refusal, entry)| {
+        ticket.push(entry).map_err(|refused| {
+            let (refusal, entry) = *refused;
             let task = entry.item.task.expect("a refused job has not started");
             let job = Job::from_parts(task, place, entry.controls);
             EnqueueError::new(self.line.refusal_error(refusal), job)

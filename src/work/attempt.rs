@@ -4,23 +4,31 @@ use std::task::{Context, Poll};
 
 use tracing::Span;
 
-use super::{BoxTask, Failure, JobError, Scope, Value, catch, discard};
+use super::{BoxTask, Failure, JobResult, Scope, Value, catch, discard};
 
-pub(crate) type AttemptResult = Result<Value, Failure>;
-
+/// A worker keeps one of these, and uses it for one item after another.
 pub(crate) struct Attempt {
+    /// `None` for a service, which is an ordinary producer.
+    pub(crate) scope: Option<Scope>,
+    pub(crate) span: Span,
+    /// Keeps the closure, so that it can be called again.
+    pub(crate) repeatable: bool,
+    /// Once the attempt has ended, either this is set or `failure` is.
+    pub(crate) value: Option<Value>,
+    pub(crate) failure: Option<Failure>,
     task: Option<BoxTask>,
-    scope: Option<Scope>,
-    span: Span,
-    repeatable: bool,
 }
 
 impl Attempt {
-    /// A `repeatable` task outlives a failure, so that it can be started again. A service has no
-    /// `scope`: it is an ordinary producer.
-    #[inline]
-    pub(crate) fn new(scope: Option<Scope>, span: Span, repeatable: bool) -> Self {
-        Self { task: None, scope, span, repeatable }
+    pub(crate) fn new() -> Self {
+        Self {
+            scope: None,
+            span: Span::none(),
+            repeatable: false,
+            value: None,
+            failure: None,
+            task: None,
+        }
     }
 
     /// Calls the closure, through `launch`, and polls its future for the first time.
@@ -28,73 +36,82 @@ impl Attempt {
     pub(crate) fn start(
         &mut self,
         cx: &mut Context<'_>,
-        launch: impl FnOnce(&mut Option<BoxTask>) -> Result<(), JobError>,
-    ) -> Poll<AttemptResult> {
-        self.step(|task| match launch(task) {
-            Ok(()) => poll_task(task, cx),
-            Err(error) => Poll::Ready(Err(error)),
+        launch: impl FnOnce(&mut Option<BoxTask>) -> JobResult,
+    ) -> Poll<()> {
+        self.step(|task, value| {
+            if let Err(error) = launch(task) {
+                return Poll::Ready(Err(error));
+            }
+            poll_task(task, value, cx)
         })
     }
 
     #[inline]
-    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<AttemptResult> {
-        self.step(|task| poll_task(task, cx))
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.step(|task, value| poll_task(task, value, cx))
     }
 
     /// Drops the future where it stands.
-    pub(crate) fn abort(&mut self) -> Poll<AttemptResult> {
-        self.step(|_| Poll::Ready(Err("aborted".into())))
+    pub(crate) fn abort(&mut self) -> Poll<()> {
+        self.step(|_, _| Poll::Ready(Err("aborted".into())))
     }
 
-    pub(crate) fn span(&self) -> &Span {
-        &self.span
-    }
-
-    /// The closure of a repeatable task that failed.
+    /// The closure of a repeatable task.
     pub(crate) fn take_task(&mut self) -> Option<BoxTask> {
         self.task.take()
+    }
+
+    /// Drops all that is left of the item, so that the next one inherits nothing.
+    #[inline]
+    pub(crate) fn clear(&mut self) {
+        if self.task.is_some() {
+            let _entered = self.span.enter();
+            Scope::run(self.scope, || discard(self.task.take()));
+        }
+        discard(self.value.take());
+        self.failure = None;
+        if !self.span.is_none() {
+            self.span = Span::none();
+        }
     }
 
     #[inline]
     fn step(
         &mut self,
-        advance: impl FnOnce(&mut Option<BoxTask>) -> Poll<Result<Value, JobError>>,
-    ) -> Poll<AttemptResult> {
-        let Self { task, scope, span, repeatable } = self;
+        advance: impl FnOnce(&mut Option<BoxTask>, &mut Option<Value>) -> Poll<JobResult>,
+    ) -> Poll<()> {
+        let Self { scope, span, repeatable, value, failure, task } = self;
         let _entered = span.enter();
         Scope::run(*scope, || {
-            let result = match catch(|| advance(task)) {
+            match catch(|| advance(task, value).map_err(Failure::error)) {
                 Ok(Poll::Pending) => return Poll::Pending,
-                Ok(Poll::Ready(result)) => result.map_err(Failure::error),
-                Err(panic) => Err(panic),
-            };
+                Ok(Poll::Ready(Ok(()))) => {}
+                Ok(Poll::Ready(Err(cause))) | Err(cause) => *failure = Some(cause),
+            }
             // Destructors belong to the attempt: a panic in one is its outcome.
             let cleaned = catch(|| match task {
                 Some(task) if *repeatable => task.as_mut().stop(),
                 _ => drop(task.take()),
             });
-            Poll::Ready(match cleaned {
-                Ok(()) => result,
-                Err(panic) => {
-                    discard(result);
-                    Err(panic)
-                }
-            })
+            if let Err(panic) = cleaned {
+                *failure = Some(panic);
+            }
+            Poll::Ready(())
         })
     }
 }
 
 #[inline]
-fn poll_task(task: &mut Option<BoxTask>, cx: &mut Context<'_>) -> Poll<Result<Value, JobError>> {
-    task.as_mut().expect("launching leaves a task").as_mut().poll(cx)
+fn poll_task(
+    task: &mut Option<BoxTask>,
+    value: &mut Option<Value>,
+    cx: &mut Context<'_>,
+) -> Poll<JobResult> {
+    task.as_mut().expect("launching leaves a task").as_mut().poll(cx, value)
 }
 
 impl Drop for Attempt {
-    #[inline]
     fn drop(&mut self) {
-        if let Some(task) = self.task.take() {
-            let _entered = self.span.enter();
-            Scope::run(self.scope, || discard(task));
-        }
+        self.clear();
     }
 }

@@ -9,7 +9,7 @@ mod panic;
 mod scope;
 mod task;
 
-pub(crate) use attempt::{Attempt, AttemptResult};
+pub(crate) use attempt::Attempt;
 pub(crate) use clock::wall_time;
 pub(crate) use error::Value;
 pub use error::{JobError, JobOutput, JobResult};

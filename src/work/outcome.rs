@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::catch;
 use super::error::{JobError, RetryAdvice};
-use super::{AttemptResult, catch};
 use crate::config::{LONGEST, Retry};
 
 /// Enough for any real message, and small enough to keep many thousands of them.
@@ -97,16 +97,16 @@ pub(crate) enum Outcome {
 impl Outcome {
     /// Judges a finished attempt. `retry` is `None` for work that cannot be repeated.
     pub(crate) fn judge(
-        result: &AttemptResult,
+        failure: Option<&Failure>,
         interrupt: Option<Interrupt>,
         retry: Option<&Retry>,
         attempt: u32,
     ) -> Self {
-        let failure = match (result, interrupt) {
-            (Ok(_), None) => return Self::Succeeded,
-            (Err(failure), None) => failure.clone(),
-            (Err(panic), Some(Interrupt::Timeout(_))) if panic.panicked() => panic.clone(),
-            (Err(panic), Some(_)) if panic.panicked() => return Self::Failed(panic.clone()),
+        let failure = match (failure, interrupt) {
+            (None, None) => return Self::Succeeded,
+            (Some(failure), None) => failure.clone(),
+            (Some(panic), Some(Interrupt::Timeout(_))) if panic.panicked() => panic.clone(),
+            (Some(panic), Some(_)) if panic.panicked() => return Self::Failed(panic.clone()),
             (_, Some(Interrupt::Timeout(limit))) => Failure::timeout(limit),
             (_, Some(reason)) => return Self::Cancelled(reason),
         };

@@ -63,9 +63,15 @@ pub(crate) struct Origin {
 }
 
 impl Origin {
+    /// Whether any subscriber might want a span.
+    #[inline]
+    pub(crate) fn is_tracing() -> bool {
+        LevelFilter::current() != LevelFilter::OFF
+    }
+
     #[inline]
     pub(crate) fn capture() -> Option<Arc<Self>> {
-        if LevelFilter::current() == LevelFilter::OFF {
+        if !Self::is_tracing() {
             return None;
         }
         let span = Span::current();
@@ -77,9 +83,6 @@ impl Origin {
     /// The span to run work in. `child` makes it from the id of its parent.
     #[inline]
     pub(crate) fn span(origin: Option<&Self>, child: impl Fn(Option<Id>) -> Span) -> Span {
-        if LevelFilter::current() == LevelFilter::OFF {
-            return Span::none();
-        }
         let Some(Self { span: parent, .. }) = origin else { return child(None) };
         // An id means something only to the subscriber that issued it, which need not be the
         // default of this thread.

@@ -13,7 +13,12 @@ pub(crate) type BoxTask = Pin<Box<dyn Task>>;
 pub(crate) trait Task: Send {
     /// Calls the closure.
     fn start(self: Pin<&mut Self>, token: CancellationToken);
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<JobResult<Value>>;
+    /// A success leaves its result in `value`.
+    fn poll(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        value: &mut Option<Value>,
+    ) -> Poll<JobResult>;
     /// Drops the future, and keeps a closure that can be called again.
     fn stop(self: Pin<&mut Self>);
 }
@@ -58,10 +63,16 @@ where
         this.future.set((this.closure)(token));
     }
 
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<JobResult<Value>> {
+    fn poll(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        value: &mut Option<Value>,
+    ) -> Poll<JobResult> {
         let future =
             self.project().future.as_pin_mut().expect("a task is polled only once started");
-        future.poll(cx).map(|output| Ok(Box::new(output.into_result()?) as Value))
+        future
+            .poll(cx)
+            .map(|output| output.into_result().map(|result| *value = Some(Box::new(result))))
     }
 
     fn stop(self: Pin<&mut Self>) {

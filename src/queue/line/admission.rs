@@ -32,6 +32,9 @@ pub(crate) enum Refusal {
 /// How long a full line may stand still before a producer gives up on it. `None` is for ever.
 pub(crate) type Patience = Option<Duration>;
 
+/// Boxed, so that a push which succeeds returns one word.
+type Refused<T> = Box<(Refusal, Entry<T>)>;
+
 /// Room for one item. Dropping it gives the room back.
 pub(crate) struct Ticket<'a, S: Source> {
     line: &'a Line<S>,
@@ -160,22 +163,27 @@ impl<S: Source> Line<S> {
         }
     }
 
+    #[inline(never)]
+    fn call_worker(&self) {
+        self.update(|_, _| ());
+    }
+
     fn give_back(&self, pool: Pool) {
         self.update(|state, effects| self.release(state, effects, Some(pool)));
     }
 
     /// Work that has to wait its turn goes straight to the backlog.
-    fn place(&self, mut entry: Entry<S::Item>) -> Result<(), (Refusal, Entry<S::Item>)> {
+    fn place(&self, mut entry: Entry<S::Item>) -> Result<(), Refused<S::Item>> {
         let due = entry.controls.as_ref().and_then(|controls| controls.placement.due);
         let due = due.map(|due| Instant::now() + due.remaining());
         let cancelled = self.update(|state, effects| {
             let is_duplicate = entry.unique().is_some_and(|key| state.backlog.holds_unique(key));
             if state.phase == Phase::Halted || is_duplicate {
                 self.release(state, effects, entry.pool.take());
-                return Err((
+                return Err(Box::new((
                     if is_duplicate { Refusal::Duplicate } else { Refusal::Closed },
                     entry,
-                ));
+                )));
             }
             // What is still in the channel was accepted earlier, and stays ahead.
             state.receive_all();
@@ -202,7 +210,7 @@ impl<S: Source> Line<S> {
 impl<S: Source> Ticket<'_, S> {
     /// Accepts the entry, or hands it back.
     #[inline]
-    pub(crate) fn push(self, mut entry: Entry<S::Item>) -> Result<(), (Refusal, Entry<S::Item>)> {
+    pub(crate) fn push(self, mut entry: Entry<S::Item>) -> Result<(), Refused<S::Item>> {
         let Self { line, pool, number } = self;
         std::mem::forget(self);
         entry.pool = Some(pool);
@@ -214,13 +222,13 @@ impl<S: Source> Ticket<'_, S> {
         // The channel holds as many items as there are tickets, so only halting can refuse this.
         if let Err(refused) = line.sender.try_send(entry) {
             line.meter.waiting(Some(pool), -1);
-            return Err((Refusal::Closed, refused.into_inner()));
+            return Err(Box::new((Refusal::Closed, refused.into_inner())));
         }
         // Pairs with the fence in `dispatch`: either it sees this item, or this sees its flag.
         fence(Ordering::SeqCst);
         if line.wants_wake.load(Ordering::Relaxed) && line.wants_wake.swap(false, Ordering::Relaxed)
         {
-            line.update(|_, _| ());
+            line.call_worker();
         }
         Ok(())
     }

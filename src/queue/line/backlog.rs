@@ -118,16 +118,22 @@ impl<T> Backlog<T> {
         }
     }
 
+    /// Moves the next item to start into `place`.
     #[inline]
-    pub(super) fn pop(&mut self) -> Option<Entry<T>> {
-        let [high, normal, low] = &mut self.ready;
-        let entry = if high.is_empty() && low.is_empty() {
-            normal.pop_front()
+    pub(super) fn pop_into<'a>(
+        &mut self,
+        place: &'a mut Option<Entry<T>>,
+    ) -> Option<&'a mut Entry<T>> {
+        let [high, _, low] = &self.ready;
+        let level = if high.is_empty() && low.is_empty() {
+            Priority::Normal as usize
         } else {
-            let level = self.next_level();
-            self.ready[level].pop_front()
+            self.next_level()
         };
-        entry.map(|entry| self.forget(entry))
+        *place = self.ready[level].pop_front();
+        let entry = place.as_mut()?;
+        self.forget(entry);
+        Some(entry)
     }
 
     /// Passes the key of an item that has ended to the next that waits for it.
@@ -146,7 +152,7 @@ impl<T> Backlog<T> {
 
     /// Takes out the waiting job whose handle has this id.
     pub(super) fn remove(&mut self, id: u64, place: &Whereabouts) -> Option<Entry<T>> {
-        let (entry, holds_key) = if let Some(key) = self.watched.remove(&id) {
+        let (mut entry, holds_key) = if let Some(key) = self.watched.remove(&id) {
             let entry = self.deferred.remove(&key)?;
             let is_retry = entry.last_failure().is_some();
             (entry, is_retry)
@@ -160,7 +166,8 @@ impl<T> Backlog<T> {
         if holds_key {
             self.release_key(&entry);
         }
-        Some(self.forget(entry))
+        self.forget(&mut entry);
+        Some(entry)
     }
 
     /// Takes out the ready items that `matches` picks. They must have no key.
@@ -172,7 +179,8 @@ impl<T> Backlog<T> {
             *level = kept;
             removed.extend(picked);
         }
-        removed.into_iter().map(|entry| self.forget(entry)).collect()
+        removed.iter_mut().for_each(|entry| self.forget(entry));
+        removed
     }
 
     /// Everything, with the items of each key in their order.
@@ -214,7 +222,7 @@ impl<T> Backlog<T> {
     }
 
     #[inline]
-    fn forget(&mut self, mut entry: Entry<T>) -> Entry<T> {
+    fn forget(&mut self, entry: &mut Entry<T>) {
         self.len -= 1;
         if let Some(pool) = entry.pool {
             self.tickets[pool as usize] -= 1;
@@ -222,7 +230,6 @@ impl<T> Backlog<T> {
         if let Some(unique) = entry.controls.as_mut().and_then(|c| c.placement.unique.take()) {
             self.unique.remove(&unique);
         }
-        entry
     }
 }
 

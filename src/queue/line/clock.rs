@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::state::{Activity, Effects, Phase, State};
+use super::state::{Effects, Phase, State};
 use super::{Control, Line, Source};
 use crate::work::Interrupt;
 
@@ -82,26 +82,27 @@ impl<S: Source> Line<S> {
         }
         let mut alarms = vec![state.backlog.next_due(), state.review_at];
         for seat in &mut state.seats {
-            let Activity::Running(running) = &mut seat.activity else { continue };
-            if running.deadline.take_if(|deadline| *deadline <= now).is_some() {
-                if running.timed_out {
+            let Some(entry) = &seat.entry else { continue };
+            let (timeout, is_blocking) =
+                (self.timeout_of(entry), entry.controls.as_ref().is_some_and(|c| c.blocking));
+            if seat.deadline.take_if(|deadline| *deadline <= now).is_some() {
+                if seat.timed_out {
                     seat.abort.store(true, Ordering::Relaxed);
                     effects.rare().wakers.extend(seat.waker.clone());
-                } else if let Some(limit) = self.timeout_of(&running.entry) {
-                    running.timed_out = true;
-                    running.interrupt(Interrupt::Timeout(limit), effects);
+                } else if let Some(limit) = timeout {
+                    seat.timed_out = true;
+                    seat.interrupt(Interrupt::Timeout(limit), effects);
                     // A thread cannot be aborted. It keeps its worker, so that the limits hold.
-                    let is_blocking = running.entry.controls.as_ref().is_some_and(|c| c.blocking);
-                    running.deadline = (!is_blocking).then(|| now + self.policy.timeout_grace);
+                    seat.deadline = (!is_blocking).then(|| now + self.policy.timeout_grace);
                 }
             }
-            let since = *running.since.get_or_insert(now);
+            let since = *seat.since.get_or_insert(now);
             let slow_at = since + self.policy.slow_after;
-            if slow_at <= now && !running.reported_slow {
-                running.reported_slow = true;
-                slow.push((S::describe(&running.entry), now - since));
+            if slow_at <= now && !seat.reported_slow {
+                seat.reported_slow = true;
+                slow.extend(seat.entry.as_ref().map(|entry| (S::describe(entry), now - since)));
             }
-            alarms.extend([running.deadline, (!running.reported_slow).then_some(slow_at)]);
+            alarms.extend([seat.deadline, (!seat.reported_slow).then_some(slow_at)]);
         }
         state.alarm = alarms.into_iter().flatten().min();
     }

@@ -83,8 +83,8 @@ impl<S: Source> Control for Line<S> {
 
     fn cancel_running(&self, id: u64) -> bool {
         self.update(|state, effects| {
-            let running = state.running_items().find(|running| running.id == id);
-            running.map(|running| running.interrupt(Interrupt::Request, effects)).is_some()
+            let seat = state.busy_seats().find(|seat| seat.id == id);
+            seat.map(|seat| seat.interrupt(Interrupt::Request, effects)).is_some()
         })
     }
 
@@ -118,9 +118,7 @@ impl<S: Source> Control for Line<S> {
             if state.phase != Phase::Halted {
                 state.phase = Phase::Cancelling;
             }
-            state
-                .running_items()
-                .for_each(|running| running.interrupt(Interrupt::Shutdown, effects));
+            state.busy_seats().for_each(|seat| seat.interrupt(Interrupt::Shutdown, effects));
         });
     }
 
@@ -130,7 +128,7 @@ impl<S: Source> Control for Line<S> {
         self.warn_of_undone(&left);
         for (mut entry, outcome) in left {
             S::settle(self, &mut entry, &outcome);
-            self.conclude(entry, &outcome, None, &Next::Rest);
+            self.conclude(entry, &outcome, None, Next::Rest);
         }
         self.source.release();
     }
@@ -143,17 +141,17 @@ impl<S: Source> Line<S> {
     pub(crate) fn token_for(&self, seat: usize, id: u64) -> CancellationToken {
         let token = CancellationToken::new();
         let mut state = self.state.lock();
-        let is_cancelled = match &mut state.seats[seat].activity {
-            Activity::Running(running) if running.id == id => {
-                // Copies of a context share their token.
-                if let Some(earlier) = &running.token {
-                    return earlier.clone();
-                }
-                running.token = Some(token.clone());
-                running.interrupt.is_some()
+        let is_over = matches!(state.phase, Phase::Cancelling | Phase::Halted);
+        let seat = &mut state.seats[seat];
+        let mut is_cancelled = is_over;
+        if seat.id == id && seat.entry.is_some() {
+            // Copies of a context share their token.
+            if let Some(earlier) = &seat.token {
+                return earlier.clone();
             }
-            _ => matches!(state.phase, Phase::Cancelling | Phase::Halted),
-        };
+            seat.token = Some(token.clone());
+            is_cancelled = seat.interrupt.is_some();
+        }
         if is_cancelled {
             token.cancel();
         }
@@ -165,8 +163,10 @@ impl<S: Source> Line<S> {
         let removed = self.update(|state, effects| {
             let is_it =
                 |entry: &Entry<S::Item>| entry.watch().is_some_and(|watch| watch.id() == id);
-            if let Some(running) = state.running_items().find(|running| is_it(&running.entry)) {
-                running.interrupt(Interrupt::Request, effects);
+            if let Some(seat) =
+                state.busy_seats().find(|seat| seat.entry.as_ref().is_some_and(is_it))
+            {
+                seat.interrupt(Interrupt::Request, effects);
                 return None;
             }
             let mut entry = state.backlog.remove(id, place)?;
@@ -236,9 +236,9 @@ impl<S: Source> Line<S> {
             seat.abort.store(true, Ordering::Relaxed);
             effects.rare().wakers.extend(seat.waker.take());
             match std::mem::replace(&mut seat.activity, Activity::Idle) {
-                Activity::Running(mut running) => {
-                    running.interrupt(Interrupt::Shutdown, effects);
-                    left.push((running.entry, Outcome::Aborted));
+                Activity::Running => {
+                    seat.interrupt(Interrupt::Shutdown, effects);
+                    left.extend(seat.entry.take().map(|entry| (entry, Outcome::Aborted)));
                 }
                 Activity::Settling(tally) => self.count(state, tally),
                 Activity::Idle | Activity::Searching => continue,

@@ -6,77 +6,62 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::room::Producer;
-use super::state::{Activity, Effects, Phase, Running, State};
-use super::worker::{Next, Place};
+use super::state::{Activity, Effects, Phase, State};
+use super::worker::{Hands, Next};
 use super::{Entry, Line, Pool, Source};
-use crate::work::{Attempt, AttemptResult, Failure, Interrupt, Outcome, Tally, Value, discard};
-
-pub(super) struct Finished {
-    pub(super) attempt: Attempt,
-    pub(super) result: AttemptResult,
-    /// `None` if the item was not timed.
-    pub(super) took: Option<Duration>,
-    /// The worker has had its thread for long enough.
-    pub(super) yields: bool,
-}
-
-/// What the first visit to the lock left to do.
-enum Verdict<S: Source> {
-    /// A local success, which needs no settling and has been counted.
-    Counted(Running<S::Item>, Next<S>),
-    Unsettled(Running<S::Item>, Outcome),
-    /// The line has halted, and has counted the item as aborted.
-    Gone,
-}
+use crate::work::{Failure, Interrupt, Outcome, Tally, Value, discard};
 
 impl<S: Source> Line<S> {
     /// Accounts for the worker's item, and gives it its next one.
+    ///
+    /// `took` is `None` for an item that was not timed. `yields` says that the worker has had its
+    /// thread for long enough.
     #[inline]
-    pub(super) fn finish(&self, place: &mut Place, finished: Finished) -> Next<S> {
-        let Finished { attempt, result, took, yields } = finished;
-        let verdict = self.update(|state, effects| {
-            let seat = &mut state.seats[place.seat];
-            let Activity::Running(running) = std::mem::replace(&mut seat.activity, Activity::Idle)
-            else {
-                return Verdict::Gone;
-            };
+    pub(super) fn finish(
+        &self,
+        hands: &mut Hands<S>,
+        took: Option<Duration>,
+        yields: bool,
+    ) -> Next {
+        let (mut ended, mut unsettled) = (None, None);
+        let next = self.update(|state, effects| {
+            let seat = &mut state.seats[hands.seat];
+            ended = seat.entry.take();
+            // The line has halted, and has counted the item as aborted.
+            let Some(entry) = &ended else { return Next::Exit };
             if let Some(took) = took {
                 state.running_time.record(took);
                 self.meter.ran(took);
             }
-            if result.is_ok() && running.interrupt.is_none() && !S::is_remote(&running.entry.item) {
-                self.count(state, Tally::Succeeded);
-                state.backlog.release_key(&running.entry);
-                return Verdict::Counted(running, self.move_on(state, effects, place, yields));
+            let failure = hands.attempt.failure.as_ref();
+            if failure.is_some() || seat.interrupt.is_some() || S::is_remote(&entry.item) {
+                let outcome = self.judge(entry, failure, seat.interrupt);
+                seat.activity = Activity::Settling(outcome.tally());
+                seat.abort.store(false, Ordering::Relaxed);
+                unsettled = Some(outcome);
+                return Next::Rest;
             }
-            let outcome = self.judge(&running, &result);
-            let seat = &mut state.seats[place.seat];
-            seat.activity = Activity::Settling(outcome.tally());
-            seat.abort.store(false, Ordering::Relaxed);
-            Verdict::Unsettled(running, outcome)
+            // A local success needs no settling, so this one visit to the lock does everything.
+            self.count(state, Tally::Succeeded);
+            state.backlog.release_key(entry);
+            self.move_on(state, effects, hands, yields)
         });
-        match verdict {
-            Verdict::Counted(running, next) => {
-                drop(attempt);
-                self.conclude(running.entry, &Outcome::Succeeded, result.ok(), &next);
-                next
+        match (ended, unsettled) {
+            (Some(entry), Some(outcome)) => return self.settle(hands, entry, outcome, yields),
+            (Some(entry), None) if entry.controls.is_some() => {
+                self.conclude(entry, &Outcome::Succeeded, hands.attempt.value.take(), next);
             }
-            Verdict::Unsettled(running, outcome) => {
-                discard(result);
-                self.settle(place, running.entry, outcome, attempt, yields)
-            }
-            Verdict::Gone => {
-                discard(result);
-                Next::Exit
-            }
+            (entry, _) => discard(entry),
         }
+        hands.attempt.clear();
+        next
     }
 
     /// Settles an item that has left the line without a seat. The caller has raised `dismissing`.
     pub(super) fn dismiss(&self, mut entry: Entry<S::Item>, outcome: &Outcome) {
         S::settle(self, &mut entry, outcome);
         self.update(|state, _| state.dismissing -= 1);
-        self.conclude(entry, outcome, None, &Next::Rest);
+        self.conclude(entry, outcome, None, Next::Rest);
     }
 
     /// Counts an item that leaves the line without a seat, ahead of [`Self::dismiss`].
@@ -98,11 +83,11 @@ impl<S: Source> Line<S> {
         mut entry: Entry<S::Item>,
         outcome: &Outcome,
         value: Option<Value>,
-        next: &Next<S>,
+        next: Next,
     ) {
         if let Some(watch) = entry.controls.as_mut().and_then(|controls| controls.watch.take()) {
             watch.reply(outcome, value);
-            if matches!(next, Next::Run(_)) {
+            if next == Next::Run {
                 // Invariant 5.
                 self.runtime.vacate_lifo_slot();
             }
@@ -113,9 +98,13 @@ impl<S: Source> Line<S> {
     }
 
     /// A local retry that this returns holds a ticket.
-    fn judge(&self, running: &Running<S::Item>, result: &AttemptResult) -> Outcome {
-        let Running { entry, interrupt, .. } = running;
-        match Outcome::judge(result, *interrupt, S::retry(self, entry), entry.attempts) {
+    fn judge(
+        &self,
+        entry: &Entry<S::Item>,
+        failure: Option<&Failure>,
+        interrupt: Option<Interrupt>,
+    ) -> Outcome {
+        match Outcome::judge(failure, interrupt, S::retry(self, entry), entry.attempts) {
             Outcome::Retry(failure, _)
                 if !S::is_remote(&entry.item)
                     && self.room(Pool::Deferred).take(|| Producer::Worker, false).is_err() =>
@@ -129,22 +118,21 @@ impl<S: Source> Line<S> {
     /// Logs and records before it counts, so that whoever sees the count also finds the record.
     fn settle(
         &self,
-        place: &mut Place,
+        hands: &mut Hands<S>,
         mut entry: Entry<S::Item>,
         mut outcome: Outcome,
-        mut attempt: Attempt,
         yields: bool,
-    ) -> Next<S> {
-        attempt.span().in_scope(|| S::settle(self, &mut entry, &outcome));
+    ) -> Next {
+        hands.attempt.span.in_scope(|| S::settle(self, &mut entry, &outcome));
         let mut retry = None;
         if let Outcome::Retry(failure, delay) = &outcome
             && !S::is_remote(&entry.item)
         {
-            S::restore(&mut entry.item, attempt.take_task());
+            S::restore(&mut entry.item, hands.attempt.take_task());
             entry.pool = Some(Pool::Deferred);
             retry = Some((failure.clone(), *delay));
         }
-        drop(attempt);
+        hands.attempt.clear();
 
         let (ended, next) = self.update(|state, effects| {
             if state.phase == Phase::Halted {
@@ -167,7 +155,7 @@ impl<S: Source> Line<S> {
                 state.backlog.release_key(&entry);
                 Some(entry)
             };
-            (ended, self.move_on(state, effects, place, yields))
+            (ended, self.move_on(state, effects, hands, yields))
         });
 
         if let Some(mut entry) = ended {
@@ -175,7 +163,7 @@ impl<S: Source> Line<S> {
                 outcome = Outcome::NeverRetried(failure);
                 S::settle(self, &mut entry, &outcome);
             }
-            self.conclude(entry, &outcome, None, &next);
+            self.conclude(entry, &outcome, None, next);
         }
         next
     }
@@ -205,16 +193,16 @@ impl<S: Source> Line<S> {
         &self,
         state: &mut State<S::Item>,
         effects: &mut Effects,
-        place: &mut Place,
+        hands: &mut Hands<S>,
         yields: bool,
-    ) -> Next<S> {
+    ) -> Next {
         state.running -= 1;
         self.meter.running(-1);
         if yields {
-            state.seats[place.seat].activity = Activity::Searching;
+            state.seats[hands.seat].activity = Activity::Searching;
             state.searching += 1;
             return Next::Yield;
         }
-        self.take_next(state, effects, place)
+        self.take_next(state, effects, hands)
     }
 }

@@ -57,7 +57,7 @@ pub(crate) trait Source: Sized + Send + Sync + 'static {
     fn launch(
         worker: &Self::Worker,
         launch: Self::Launch,
-        turn: Turn,
+        turn: &mut Turn,
         task: &mut Option<BoxTask>,
     ) -> JobResult;
 

@@ -68,25 +68,17 @@ pub(super) struct State<T> {
     pub(super) observed: bool,
 }
 
+/// A worker's place. Its fields are written where they stand: building a struct for each item and
+/// moving it in costs a fifth of a tiny job.
 pub(super) struct Seat<T> {
-    pub(super) activity: Activity<T>,
+    pub(super) activity: Activity,
     /// `None` until the worker's task first runs.
     pub(super) waker: Option<Waker>,
     /// Tells the worker to drop its item. Outside the lock, as it is read before each poll.
     pub(super) abort: Arc<AtomicBool>,
-}
 
-pub(super) enum Activity<T> {
-    Idle,
-    /// Awake, and bound to look at the backlog before it runs anything.
-    Searching,
-    Running(Running<T>),
-    /// Logging and recording outside the lock. Halting counts the item this way.
-    Settling(Tally),
-}
-
-pub(super) struct Running<T> {
-    pub(super) entry: Entry<T>,
+    /// The item that runs. The fields below describe its attempt.
+    pub(super) entry: Option<Entry<T>>,
     pub(super) id: u64,
     pub(super) token: Option<CancellationToken>,
     pub(super) interrupt: Option<Interrupt>,
@@ -98,8 +90,34 @@ pub(super) struct Running<T> {
     pub(super) reported_slow: bool,
 }
 
-impl<T> Running<T> {
-    /// The first reason stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Activity {
+    Idle,
+    /// Awake, and bound to look at the backlog before it runs anything.
+    Searching,
+    Running,
+    /// Logging and recording outside the lock. Halting counts the item this way.
+    Settling(Tally),
+}
+
+impl<T> Seat<T> {
+    fn new(abort: Arc<AtomicBool>) -> Self {
+        Self {
+            activity: Activity::Searching,
+            waker: None,
+            abort,
+            entry: None,
+            id: 0,
+            token: None,
+            interrupt: None,
+            since: None,
+            deadline: None,
+            timed_out: false,
+            reported_slow: false,
+        }
+    }
+
+    /// Cancels the token of the item that runs. The first reason stands.
     pub(super) fn interrupt(&mut self, reason: Interrupt, effects: &mut Effects) {
         self.interrupt.get_or_insert(reason);
         effects.rare().tokens.extend(self.token.clone());
@@ -165,6 +183,10 @@ impl<T> State<T> {
     /// Moves a batch from the channel to the backlog. It stops at a send that is half done, whose
     /// producer has yet to look at `wants_wake`.
     fn receive_batch(&mut self) {
+        // Far cheaper than polling, which registers a waker.
+        if self.receiver.is_empty() {
+            return;
+        }
         let batch = self.receiver.recv_many(&mut self.received, BATCH);
         // Workers yield by rules of their own, and are woken through `wants_wake`.
         let _ =
@@ -209,11 +231,8 @@ impl<T> State<T> {
         }
     }
 
-    pub(super) fn running_items(&mut self) -> impl Iterator<Item = &mut Running<T>> {
-        self.seats.iter_mut().filter_map(|seat| match &mut seat.activity {
-            Activity::Running(running) => Some(running),
-            _ => None,
-        })
+    pub(super) fn busy_seats(&mut self) -> impl Iterator<Item = &mut Seat<T>> {
+        self.seats.iter_mut().filter(|seat| seat.entry.is_some())
     }
 
     fn wake_worker(&mut self, effects: &mut Effects) {
@@ -225,7 +244,7 @@ impl<T> State<T> {
         } else {
             let abort = Arc::new(AtomicBool::new(false));
             effects.rare().spawn = Some((self.seats.len(), Arc::clone(&abort)));
-            self.seats.push(Seat { activity: Activity::Searching, waker: None, abort });
+            self.seats.push(Seat::new(abort));
         }
     }
 }
@@ -242,7 +261,7 @@ impl<S: Source> Line<S> {
         let result = change(&mut state, &mut effects);
         self.dispatch(&mut state, &mut effects);
         drop(state);
-        self.apply(effects);
+        self.apply(&mut effects);
         result
     }
 
@@ -262,9 +281,8 @@ impl<S: Source> Line<S> {
             effects.rare().wakers.push(earlier);
         }
         // Left in the LIFO slot, a producer refills the line in one go when the worker yields.
-        // That is the fastest way, but only if items are short and no other worker could take them.
-        effects.urgent |= !self.pace.is_brisk()
-            || (state.running < self.policy.concurrency && !state.backlog.has_ready());
+        // That is the fastest way, but only if items are short.
+        effects.urgent |= !self.pace.is_brisk();
     }
 
     #[inline]
@@ -298,26 +316,28 @@ impl<S: Source> Line<S> {
     }
 
     #[inline]
-    fn apply(&self, effects: Effects) {
-        let Effects { worker, producer, rare, clock, quiet, runs_next, mut urgent } = effects;
-        urgent |= worker.is_some() || rare.is_some() || clock;
-        if let Some(waker) = producer {
+    fn apply(&self, effects: &mut Effects) {
+        let mut urgent = effects.urgent;
+        if let Some(waker) = effects.producer.take() {
             waker.wake();
         }
-        if let Some(waker) = worker {
+        if let Some(waker) = effects.worker.take() {
+            urgent = true;
             waker.wake();
         }
-        if let Some(rare) = rare {
+        if let Some(rare) = effects.rare.take() {
+            urgent = true;
             self.apply_rare(*rare);
         }
-        if clock {
+        if effects.clock {
+            urgent = true;
             self.alarm.notify_one();
         }
-        if quiet {
+        if effects.quiet {
             self.quiet.notify_waiters();
         }
         // Invariant 5. In a scope, the item is running already and has called into this line.
-        if urgent && (runs_next || Scope::current().is_some()) {
+        if urgent && (effects.runs_next || Scope::current().is_some()) {
             self.runtime.vacate_lifo_slot();
         }
     }

@@ -74,7 +74,7 @@ pub struct RunningWork {
     pub name: String,
     /// Counted from 1.
     pub attempt: u32,
-    /// How long this attempt has run. On a very busy line it can be up to a second short.
+    /// How long this attempt has run. On a very busy line it can be up to 50 ms short.
     pub running_for: Duration,
 }
 
@@ -101,11 +101,15 @@ impl<S: Source> Line<S> {
 
     pub(super) fn read_running_work(&self) -> Vec<RunningWork> {
         let mut state = self.state.lock();
-        let work = state.running_items().map(|running| RunningWork {
-            id: running.id,
-            name: S::describe(&running.entry),
-            attempt: running.entry.attempts,
-            running_for: running.since.map(|since| since.elapsed()).unwrap_or_default(),
+        let work = state.busy_seats().filter_map(|seat| {
+            let entry = seat.entry.as_ref()?;
+            let running_for = seat.since.map(|since| since.elapsed()).unwrap_or_default();
+            Some(RunningWork {
+                id: seat.id,
+                name: S::describe(entry),
+                attempt: entry.attempts,
+                running_for,
+            })
         });
         work.collect()
     }

@@ -3,15 +3,14 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::finish::Finished;
 use super::pace::{BRISK, SAMPLE_EVERY};
-use super::state::{Activity, Effects, Phase, Running, State};
+use super::state::{Activity, Effects, Phase, State};
 use super::{Entry, Kind, Line, Source, Turn};
 use crate::work::{Attempt, Origin, Scope};
 
@@ -19,11 +18,12 @@ use crate::work::{Attempt, Origin, Scope};
 const LONGEST_STREAK: u32 = 256;
 const LONGEST_SLICE: Duration = Duration::from_millis(1);
 /// How soon the clock task sees an item that was started without being timed.
-const REVIEW_AFTER: Duration = Duration::from_secs(1);
+const REVIEW_AFTER: Duration = Duration::from_millis(50);
 
 /// What a worker does next.
-pub(super) enum Next<S: Source> {
-    Run(Start<S>),
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Next {
+    Run,
     /// Wait to be woken.
     Rest,
     /// Let other tasks run, then look again.
@@ -31,21 +31,19 @@ pub(super) enum Next<S: Source> {
     Exit,
 }
 
-pub(super) struct Start<S: Source> {
-    launch: S::Launch,
-    id: u64,
-    attempt: u32,
+/// What a worker carries to the lock and back. As with a seat, its fields are written in place.
+pub(super) struct Hands<S: Source> {
+    pub(super) seat: usize,
+    pub(super) attempt: Attempt,
+    /// The seat's copy of the next job's token, made ahead so as not to allocate under the lock.
+    /// Taking a job swaps it for the last job's, which is dropped outside.
+    pub(super) token: Option<CancellationToken>,
+    launch: Option<S::Launch>,
+    turn: Turn,
     repeatable: bool,
     origin: Option<Arc<Origin>>,
-    /// The time, if this item is timed.
-    at: Option<Instant>,
-}
-
-/// What a worker brings to the lock.
-pub(super) struct Place {
-    pub(super) seat: usize,
-    /// The seat's copy of the next job's token, made ahead so as not to allocate under the lock.
-    token: Option<CancellationToken>,
+    /// When the item started, if it is timed.
+    started_at: Option<Instant>,
 }
 
 /// How long a worker has had its thread.
@@ -59,55 +57,45 @@ pub(super) async fn run<S: Source>(line: Arc<Line<S>>, seat: usize, abort: Arc<A
     let Some(worker) = S::worker(&line, seat) else { return };
     let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
     line.state.lock().seats[seat].waker = Some(waker.clone());
-    let mut place = Place { seat, token: None };
-    let mut token = place.new_token(S::KIND);
+    let mut hands = Hands::new(seat);
     let mut slice = Slice::default();
-    let mut next = line.look(&mut place);
+    let mut next = line.look(&mut hands);
     loop {
-        let start = match next {
-            Next::Run(start) => start,
-            Next::Exit => return,
-            Next::Rest | Next::Yield => {
-                if matches!(next, Next::Yield) {
-                    // Unlike `yield_now`, this leaves the task where another thread can steal it.
-                    waker.wake_by_ref();
-                }
-                suspend().await;
-                slice = Slice::default();
-                next = line.look(&mut place);
-                continue;
+        if next == Next::Exit {
+            return;
+        }
+        if next != Next::Run {
+            if next == Next::Yield {
+                // Unlike `yield_now`, this leaves the task where another thread can steal it.
+                waker.wake_by_ref();
             }
-        };
+            suspend().await;
+            slice = Slice::default();
+            next = line.look(&mut hands);
+            continue;
+        }
+
         line.runtime.note_activity();
-        let Start { launch, id, attempt, repeatable, origin, at } = start;
-        let turn = Turn { id, attempt, token: token.take() };
-        let span = Origin::span(origin.as_deref(), |parent| S::span(&line, &launch, parent));
-        let scope = Scope::new(line.runtime.host, origin.as_deref());
-        let mut attempt = Attempt::new(Some(scope), span, repeatable);
         slice.streak += 1;
-        slice.began = slice.began.or(at);
+        if hands.start(&line, &worker, &mut Context::from_waker(&waker)).is_pending() {
+            suspend().await;
+            let attempt = &mut hands.attempt;
+            poll_fn(
+                |cx| if abort.load(Ordering::Relaxed) { attempt.abort() } else { attempt.poll(cx) },
+            )
+            .await;
+            slice = Slice::default();
+        }
 
-        let mut unstarted = Some((launch, turn));
-        let (attempt_mut, slice_mut, worker, abort) = (&mut attempt, &mut slice, &worker, &*abort);
-        let result = poll_fn(move |cx| match unstarted.take() {
-            Some((launch, turn)) => {
-                attempt_mut.start(cx, |task| S::launch(worker, launch, turn, task))
-            }
-            None if abort.load(Ordering::Relaxed) => attempt_mut.abort(),
-            None => {
-                *slice_mut = Slice::default();
-                attempt_mut.poll(cx)
-            }
-        })
-        .await;
-
-        let ended = at.map(|_| Instant::now());
-        let has_hogged =
-            slice.began.zip(ended).is_some_and(|(began, now)| now - began > LONGEST_SLICE);
-        let yields = has_hogged || slice.streak >= LONGEST_STREAK;
-        let took = at.zip(ended).map(|(at, ended)| ended - at);
-        token = place.new_token(S::KIND);
-        next = line.finish(&mut place, Finished { attempt, result, took, yields });
+        let mut yields = slice.streak >= LONGEST_STREAK;
+        let took = hands.started_at.map(|started_at| {
+            let now = Instant::now();
+            yields |=
+                slice.streak > 0 && now - *slice.began.get_or_insert(started_at) > LONGEST_SLICE;
+            now - started_at
+        });
+        hands.renew_token();
+        next = line.finish(&mut hands, took, yields);
     }
 }
 
@@ -120,22 +108,51 @@ async fn suspend() {
     .await;
 }
 
-impl Place {
+impl<S: Source> Hands<S> {
+    fn new(seat: usize) -> Self {
+        let mut hands = Self {
+            seat,
+            attempt: Attempt::new(),
+            token: None,
+            launch: None,
+            turn: Turn { id: 0, attempt: 0, token: None },
+            repeatable: false,
+            origin: None,
+            started_at: None,
+        };
+        hands.renew_token();
+        hands
+    }
+
     /// Tokens have no parent: a shared one would be a lock that every job takes twice.
     #[inline]
-    fn new_token(&mut self, kind: Kind) -> Option<CancellationToken> {
-        self.token = (kind == Kind::Queue).then(CancellationToken::new);
-        self.token.clone()
+    fn renew_token(&mut self) {
+        self.token = (S::KIND == Kind::Queue).then(CancellationToken::new);
+        self.turn.token = self.token.clone();
+    }
+
+    #[inline]
+    fn start(&mut self, line: &Line<S>, worker: &S::Worker, cx: &mut Context<'_>) -> Poll<()> {
+        let Self { attempt, launch, turn, origin, .. } = self;
+        let origin = origin.take();
+        attempt.scope = Some(Scope::new(line.runtime.host, origin.as_deref()));
+        attempt.repeatable = self.repeatable;
+        if let Some(launch) = launch.as_ref().filter(|_| Origin::is_tracing()) {
+            attempt.span = Origin::span(origin.as_deref(), |parent| S::span(line, launch, parent));
+        }
+        attempt.start(cx, |task| {
+            launch.take().map_or(Ok(()), |launch| S::launch(worker, launch, turn, task))
+        })
     }
 }
 
 impl<S: Source> Line<S> {
-    fn look(&self, place: &mut Place) -> Next<S> {
-        self.update(|state, effects| match state.seats[place.seat].activity {
+    fn look(&self, hands: &mut Hands<S>) -> Next {
+        self.update(|state, effects| match state.seats[hands.seat].activity {
             _ if state.phase == Phase::Halted => Next::Exit,
             Activity::Searching => {
                 state.searching -= 1;
-                self.take_next(state, effects, place)
+                self.take_next(state, effects, hands)
             }
             // An earlier item kept this task's waker, and has used it.
             _ => Next::Rest,
@@ -148,53 +165,49 @@ impl<S: Source> Line<S> {
         &self,
         state: &mut State<S::Item>,
         effects: &mut Effects,
-        place: &mut Place,
-    ) -> Next<S> {
-        let entry = if state.can_start(effects) { state.backlog.pop() } else { None };
-        let Some(mut entry) = entry else {
-            state.seats[place.seat].activity = Activity::Idle;
-            state.idle.push(place.seat);
+        hands: &mut Hands<S>,
+    ) -> Next {
+        let can_start = state.can_start(effects);
+        let seat = &mut state.seats[hands.seat];
+        let Some(entry) = can_start.then(|| state.backlog.pop_into(&mut seat.entry)).flatten()
+        else {
+            seat.activity = Activity::Idle;
+            state.idle.push(hands.seat);
             return Next::Rest;
         };
         state.running += 1;
         state.started += 1;
-        effects.runs_next = true;
-        self.meter.waiting(entry.pool, -1);
-        self.meter.running(1);
-        self.release(state, effects, entry.pool.take());
-
-        let timeout = self.timeout_of(&entry);
-        let is_timed = self.pace.samples(state.started)
-            || entry.ready_at.is_some()
-            || timeout.is_some()
-            || state.rate.is_some();
-        let at = is_timed.then(|| self.time_start(state, effects, &mut entry));
-        state.last_start = at;
-        let deadline = at.zip(timeout).map(|(at, timeout)| at + timeout);
-        if let Some(deadline) = deadline {
-            state.set_alarm(deadline, effects);
-        }
-
         entry.attempts = entry.attempts.saturating_add(1);
-        let start = Start {
-            launch: S::prepare(&mut entry),
-            id: state.started,
-            attempt: entry.attempts,
-            repeatable: entry.controls.as_ref().is_some_and(|controls| controls.repeatable),
-            origin: entry.origin.clone(),
-            at,
-        };
-        state.seats[place.seat].activity = Activity::Running(Running {
-            entry,
-            id: start.id,
-            token: place.token.take(),
-            interrupt: None,
-            since: at,
-            deadline,
-            timed_out: false,
-            reported_slow: false,
-        });
-        Next::Run(start)
+        let (pool, ready_at, timeout) =
+            (entry.pool.take(), entry.ready_at.take(), self.timeout_of(entry));
+        let due = entry.controls.as_ref().and_then(|controls| controls.due);
+
+        hands.launch = Some(S::prepare(entry));
+        hands.turn.id = state.started;
+        hands.turn.attempt = entry.attempts;
+        hands.repeatable = entry.controls.as_ref().is_some_and(|controls| controls.repeatable);
+        hands.origin.clone_from(&entry.origin);
+        hands.started_at = None;
+        seat.activity = Activity::Running;
+        seat.id = state.started;
+        std::mem::swap(&mut seat.token, &mut hands.token);
+        (seat.interrupt, seat.since, seat.deadline) = (None, None, None);
+        (seat.timed_out, seat.reported_slow) = (false, false);
+
+        effects.runs_next = true;
+        self.meter.waiting(pool, -1);
+        self.meter.running(1);
+        self.release(state, effects, pool);
+        state.last_start = None;
+        if self.pace.samples(state.started)
+            || ready_at.is_some()
+            || timeout.is_some()
+            || state.rate.is_some()
+        {
+            let ready_at = ready_at.map(|stamp| due.unwrap_or_else(|| self.pace.instant(stamp)));
+            hands.started_at = Some(self.time_start(state, effects, hands.seat, ready_at, timeout));
+        }
+        Next::Run
     }
 
     #[inline]
@@ -206,17 +219,23 @@ impl<S: Source> Line<S> {
         &self,
         state: &mut State<S::Item>,
         effects: &mut Effects,
-        entry: &mut Entry<S::Item>,
+        seat: usize,
+        ready_at: Option<Instant>,
+        timeout: Option<Duration>,
     ) -> Instant {
         let now = Instant::now();
+        state.last_start = Some(now);
+        state.seats[seat].since = Some(now);
+        if let Some(timeout) = timeout {
+            state.seats[seat].deadline = Some(now + timeout);
+            state.set_alarm(now + timeout, effects);
+        }
         if let Some(rate) = &mut state.rate {
             rate.record(now);
         }
-        if let Some(stamp) = entry.ready_at.take() {
-            let due = entry.controls.as_ref().and_then(|controls| controls.due);
-            let waited = now - due.unwrap_or_else(|| self.pace.instant(stamp));
-            state.waiting_time.record(waited);
-            self.meter.waited(waited);
+        if let Some(ready_at) = ready_at {
+            state.waiting_time.record(now - ready_at);
+            self.meter.waited(now - ready_at);
         }
         if state.started.is_multiple_of(SAMPLE_EVERY) {
             let is_brisk = state.checkpoint.replace(now).is_some_and(|last| now - last < BRISK);
