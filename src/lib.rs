@@ -4,6 +4,8 @@ mod bus;
 mod config;
 mod error;
 mod host;
+#[cfg(doctest)]
+mod manual;
 mod queue;
 mod schedule;
 #[cfg(feature = "testing")]
