@@ -1,0 +1,18 @@
+//! Settings from files, the environment and code.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod environment;
+mod files;
+mod in_code;
+
+use sidework::{Config, Error};
+
+/// Loads these bytes from a file with this name.
+fn load(name: &str, content: impl AsRef<[u8]>) -> Result<Config, Error> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join(name);
+    std::fs::write(&path, content).unwrap();
+    Config::load(path)
+}

@@ -1,0 +1,15 @@
+//! The controls of jobs and subscribers, and schedules.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod combinations;
+#[cfg(feature = "cron")]
+mod cron;
+mod delays;
+mod handles;
+mod limits;
+mod ordering;
+mod retries;
+mod schedules;
+mod timeouts;

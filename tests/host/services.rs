@@ -1,0 +1,93 @@
+//! Services: their ends, failures and restarts.
+
+use sidework::{ErrorKind, Retry};
+use tokio::time::{Instant, sleep};
+
+use crate::support::*;
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_returns_just_ends() {
+    let host =
+        builder().service("once", async |cx| cx.token().cancel()).service("web", async |cx| {
+            cx.token().cancelled().await;
+            Ok(cx.queue().enqueue(|_| async {}).await?)
+        });
+    let host = host.start().await.unwrap();
+    sleep(secs(60)).await;
+    assert!(host.health().is_ready());
+    assert_eq!(host.queue().stats().counts.accepted, 0, "the other service was stopped");
+    let report = host.shutdown().await;
+    assert!(report.service_error.is_none() && report.aborted_services.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_panics_starts_a_shutdown_that_drains() {
+    let host = builder().service("poller", async |cx| {
+        cx.queue().enqueue(|_| sleep(secs(1))).await.unwrap();
+        panic!("boom")
+    });
+    let host = host.start().await.unwrap();
+    host.shutdown_requested().await;
+    let report = host.shutdown().await;
+    assert_counts!(report.jobs, succeeded: 1);
+    let error = report.service_error.unwrap();
+    assert_eq!(error.kind(), ErrorKind::Service);
+    assert_mentions(error, &["poller", "boom"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_restarts_with_backoff_up_to_its_limit() {
+    let (starts, began) = (Seen::new(), Instant::now());
+    let seen = starts.clone();
+    let retry = Retry::attempts(3).backoff(secs(2), secs(2));
+    let host = builder().restarting_service("flaky", retry, move |_| {
+        seen.push(began.elapsed());
+        async { fail("no route") }
+    });
+    let host = host.start().await.unwrap();
+    settle().await;
+    assert_mentions(host.health().problems.concat(), &["flaky", "restart"]);
+    host.shutdown_requested().await;
+    assert_eq!(starts.all(), [secs(0), secs(2), secs(4)]);
+    assert_mentions(host.shutdown().await.service_error.unwrap(), &["flaky", "no route"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn shutdown_does_not_wait_for_a_restart() {
+    let host = builder().restarting_service("flaky", Retry::attempts(9), |_| async { fail("no") });
+    let host = host.start().await.unwrap();
+    settle().await;
+    let began = Instant::now();
+    assert!(host.shutdown().await.aborted_services.is_empty());
+    assert_eq!(began.elapsed(), secs(0));
+}
+
+// `run` takes over the signals of its process, so these have one of their own.
+
+#[test]
+fn run_names_a_service_whose_port_is_in_use() {
+    let role = async {
+        let taken = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = taken.local_addr().unwrap();
+        let host = builder().service("web", async move |_| {
+            tokio::net::TcpListener::bind(address).await?;
+            Ok(())
+        });
+        let error = host.run().await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Service);
+        assert_mentions(error, &["\"web\"", "os error"]);
+    };
+    Child::spawn(|| block_on(role)).succeeds();
+}
+
+#[test]
+fn run_returns_the_report_when_a_service_asks_for_shutdown() {
+    let role = async {
+        let host = builder().service("batch", async |cx| {
+            cx.queue().enqueue(|_| async {}).await.unwrap();
+            cx.request_shutdown();
+        });
+        assert_counts!(tokio::spawn(host.run()).await.unwrap().unwrap().jobs, succeeded: 1);
+    };
+    Child::spawn(|| block_on(role)).succeeds();
+}

@@ -1,0 +1,14 @@
+//! The queue: admission, workers, failures and accounting.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod accounting;
+mod blocked_thread;
+mod capacity;
+mod failures;
+#[cfg(target_os = "linux")]
+mod footprint;
+mod shapes;
+mod trace;
+mod workers;
