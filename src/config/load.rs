@@ -41,9 +41,18 @@ fn read(path: &Path) -> Result<Value, String> {
     if text.len() as u64 > LARGEST_FILE {
         return Err("the file is larger than 1 MiB".to_owned());
     }
+    // Without a byte order mark, UTF-16 passes for UTF-8 that is full of NULs.
+    if text.contains('\0') {
+        return Err("the file holds NUL bytes, as UTF-16 does; save it as UTF-8".to_owned());
+    }
+    let text = text.trim_start_matches('\u{feff}');
     let is_json = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
+    // The parser would quote any other value, and that may be a password.
+    if is_json && !text.trim_start().starts_with('{') {
+        return Err("expected a JSON object".to_owned());
+    }
     let format = if is_json { FileFormat::Json } else { FileFormat::Toml };
-    let table = format.parse(None, text.trim_start_matches('\u{feff}')).map_err(|error| {
+    let table = format.parse(None, text).map_err(|error| {
         // TOML errors quote the line, behind a `|`, and that line may hold a password.
         let error = error.to_string();
         error.lines().filter(|line| !line.contains('|')).collect::<Vec<_>>().join(": ")
@@ -65,6 +74,12 @@ impl Merged {
                 table.into_iter().try_for_each(|(key, value)| {
                     self.add(source, [path.as_slice(), &[key]].concat(), value)
                 })
+            }
+            // serde would take a list for a table, and fill in its keys by position.
+            Value::Array(_) => {
+                let key = path.join(".");
+                let allowed = "expected a single value or a table, not a list";
+                Err(problem(source, &format!("{}: {allowed}", key.escape_debug())))
             }
             leaf => self.set(source, &path, leaf),
         }

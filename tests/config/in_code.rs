@@ -36,7 +36,7 @@ async fn impossible_controls_are_errors_at_start() {
 #[tokio::test]
 async fn other_mistakes_are_errors_at_start() {
     let mistyped =
-        configured(|config| drop(config.subscribers.insert("mial".into(), Settings::new())));
+        configured(|config| config.subscribers = [("mial".into(), Settings::new())].into());
     let queue = |name: &str| builder().queue(name, Settings::new());
     for (host, parts) in [
         (configured(|config| config.queue.workers = 0), &["queue.workers"][..]),
