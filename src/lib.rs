@@ -8,12 +8,14 @@ mod host;
 mod manual;
 mod queue;
 mod schedule;
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+mod store;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod work;
 
 pub use bus::{
-    Bus, Context, Cursor, Dependencies, ErrorGroup, Event, EventId, FailureRecord, Filter,
+    Backlog, Bus, Context, Cursor, Dependencies, ErrorGroup, Event, EventId, FailureRecord, Filter,
     Publication, Replayed, Subscriber,
 };
 pub use config::{
@@ -27,6 +29,8 @@ pub use host::{
 pub use queue::line::{Priority, RunningWork, Stats, Timing};
 pub use queue::{BackgroundTaskQueue, Enqueue, EnqueueError, Job, JobFailure, JobHandle, Queue};
 pub use schedule::Schedule;
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+pub use store::Connection;
 pub use tokio_util::sync::CancellationToken;
 pub use work::{Counts, JobError, JobOutput, JobResult};
 

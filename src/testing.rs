@@ -61,7 +61,8 @@ impl Recorder {
         let queue = Queue::new(Queue::DEFAULT_NAME, policy, &runtime);
         queue.pause();
         queue.line.open();
-        let mut routes = Routes::new(&config, &[], &runtime).expect("the defaults are valid");
+        let mut routes =
+            Routes::new(&config, &[], false, &runtime).expect("the defaults are valid");
         routes.recording = Some(Mutex::default());
         Self { queue, bus: Bus { routes: Arc::new(routes) }, dependencies: Dependencies::default() }
     }

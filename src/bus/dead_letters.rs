@@ -1,16 +1,40 @@
-//! Listing, replaying and discarding dead letters.
+//! Listing, replaying and discarding dead letters, wherever they are kept.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 
+use super::event::Micros;
 use super::json::Request;
-use super::{Bus, ErrorGroup, FailureRecord, Filter, Replayed, WhenFull};
-use crate::error::Error;
+use super::{
+    Bus, Delivery, ErrorGroup, EventId, FailureRecord, Fate, Filter, Message, Payload, Replayed,
+    SubscriberLine, WhenFull,
+};
+use crate::error::{Error, ErrorKind};
+use crate::queue::line::Placement;
 
 impl Bus {
+    /// Publishes an event from JSON: a failure record, or a whole log line that holds one.
+    ///
+    /// Only `event` and `payload` are needed. With `subscriber` it runs that one; without, all of
+    /// them. A replay keeps `id` and `published_at`, and takes the record off the dead letters.
+    ///
+    /// # Errors
+    ///
+    /// Bad JSON, an unknown event or subscriber, or a payload that does not fit its type, is larger
+    /// than `bus.max_payload` or is nested more than 127 levels deep. The error is logged too.
+    pub async fn publish_json(&self, json: &str) -> Result<EventId, Error> {
+        let published =
+            async { self.send_json(Request::parse(json, self.routes.config.max_payload)?).await };
+        published.await.inspect_err(|error| {
+            tracing::error!(target: "sidework", error = error.to_string(), "cannot publish from JSON");
+        })
+    }
+
     /// The newest dead letters, newest first.
     ///
-    /// In memory, at most `bus.max_dead_letters` are kept, in at most 64 MiB. Older ones are pushed
-    /// out; each has been logged, and is counted in the host's statistics.
+    /// A store or broker keeps them until they are replayed or discarded. In memory, at most
+    /// `bus.max_dead_letters` are kept, in at most 64 MiB. Older ones are pushed out; each has been
+    /// logged, and is counted in the host's statistics.
     ///
     /// # Errors
     ///
@@ -30,7 +54,13 @@ impl Bus {
         filter: &Filter,
         limit: usize,
     ) -> Result<Vec<FailureRecord>, Error> {
-        Ok(self.routes.letters.list(filter, limit))
+        let mut records = self.routes.letters.list(filter, limit);
+        for store in self.routes.remotes() {
+            records.extend(store.dead_letters(filter, limit).await?);
+        }
+        records.sort_by_key(|record| Reverse(record.cursor));
+        records.truncate(limit);
+        Ok(records)
     }
 
     /// The dead letters that match, counted by subscriber and error, the largest groups first.
@@ -44,12 +74,16 @@ impl Bus {
         limit: usize,
     ) -> Result<Vec<ErrorGroup>, Error> {
         let mut groups = self.routes.letters.groups(filter);
+        for store in self.routes.remotes() {
+            groups.extend(store.dead_letter_groups(filter, limit).await?);
+        }
         groups.sort_by_key(|group| Reverse(group.count));
         groups.truncate(limit);
         Ok(groups)
     }
 
-    /// Sends each dead letter that matches to its subscriber again, oldest first.
+    /// Sends each dead letter that matches to its subscriber again, oldest first. One that had no
+    /// subscriber goes to those that its event has now.
     ///
     /// One that fails again becomes a new dead letter, which this call leaves alone.
     ///
@@ -58,23 +92,11 @@ impl Bus {
     /// If the host is shutting down, or the store or broker fails. What was not sent is kept.
     pub async fn replay(&self, filter: &Filter) -> Result<Replayed, Error> {
         self.routes.check_open()?;
-        let letters = &self.routes.letters;
-        let mut done = Replayed::default();
-        for cursor in letters.cursors(filter) {
-            tokio::task::coop::consume_budget().await;
-            let Some(record) = letters.get(cursor) else { continue };
-            let Some(Ok((lines, delivery, placement))) =
-                request_of(record).map(|request| self.resolve(&request))
-            else {
-                done.skipped += 1;
-                continue;
-            };
-            let reservation = self.reserve(lines, &placement, WhenFull::Wait).await?;
-            // Of two replays at once, only the one that removes the record sends it.
-            if letters.remove(cursor) {
-                reservation.deliver(delivery, &placement);
-                done.replayed += 1;
-            }
+        let mut done = self.replay_from_memory(filter).await?;
+        for store in self.routes.remotes() {
+            let Replayed { replayed, skipped } = store.replay(filter).await?;
+            done.replayed += replayed;
+            done.skipped += skipped;
         }
         Ok(done)
     }
@@ -85,7 +107,98 @@ impl Bus {
     ///
     /// If the store or broker fails.
     pub async fn discard(&self, filter: &Filter) -> Result<u64, Error> {
-        Ok(self.routes.letters.discard(filter))
+        let mut discarded = self.routes.letters.discard(filter);
+        for store in self.routes.remotes() {
+            discarded += store.discard(filter).await?;
+        }
+        Ok(discarded)
+    }
+
+    async fn replay_from_memory(&self, filter: &Filter) -> Result<Replayed, Error> {
+        let letters = &self.routes.letters;
+        let mut done = Replayed::default();
+        for cursor in letters.cursors(filter) {
+            tokio::task::coop::consume_budget().await;
+            let Some(record) = letters.get(cursor) else { continue };
+            let message = request_of(record).map(message_of);
+            let Some((Ok((lines, Some(delivery))), message)) =
+                message.map(|message| (self.resolve(&message), message))
+            else {
+                done.skipped += 1;
+                continue;
+            };
+            let reservation = self.reserve(lines, &message.placement, WhenFull::Wait).await?;
+            // Of two replays at once, only the one that removes the record sends it.
+            if letters.remove(cursor) {
+                reservation.deliver(delivery, &message.placement);
+                done.replayed += 1;
+            }
+        }
+        Ok(done)
+    }
+
+    async fn send_json(&self, request: Request) -> Result<EventId, Error> {
+        self.routes.check_open()?;
+        let message = message_of(request);
+        let (lines, delivery) = self.resolve(&message)?;
+        let (id, placement) = (message.id, message.placement.clone());
+        let (event, subscriber) = (message.event.to_string(), message.subscriber.clone());
+        let reservation = self.reserve(lines, &placement, WhenFull::Wait).await?;
+        let store =
+            self.routes.remote_for(&event).filter(|_| subscriber.is_none() || lines.is_empty());
+        let is_stored = match store {
+            Some(store) => store.resend(message).await? == Fate::Accepted,
+            None => false,
+        };
+        if lines.is_empty() && !is_stored {
+            return Err(self.nobody_for(&event, subscriber.as_deref()));
+        }
+        if let Some(delivery) = delivery {
+            // Before delivering: the replay may fail into a new record at once.
+            self.routes.letters.discard(&Filter { id: Some(id), subscriber, ..Filter::all() });
+            reservation.deliver(delivery, &placement);
+        }
+        Ok(id)
+    }
+
+    /// The lines in memory that a message is for, and its delivery if this process knows its type.
+    fn resolve(&self, message: &Message) -> Result<(&[SubscriberLine], Option<Delivery>), Error> {
+        let Some(topic) = self.routes.topics.get(&*message.event) else { return Ok((&[], None)) };
+        let lines = match &message.subscriber {
+            None => &topic.local,
+            Some(name) => topic
+                .local
+                .iter()
+                .find(|line| *line.name == **name)
+                .map_or(&[][..], std::slice::from_ref),
+        };
+        let payload = Payload::Shared((topic.event.decode)(&message.payload)?);
+        Ok((lines, Some(Delivery { id: message.id, published_at: message.published_at, payload })))
+    }
+
+    fn nobody_for(&self, event: &str, subscriber: Option<&str>) -> Error {
+        let routes = &self.routes;
+        match subscriber {
+            _ if routes.remote_for(event).is_some() => {
+                let named = subscriber.map(|name| format!(" {name:?}")).unwrap_or_default();
+                Error::new(
+                    ErrorKind::NotFound,
+                    format!(
+                        "unknown event or subscriber: event {event:?} has no subscriber{named}"
+                    ),
+                )
+            }
+            Some(name) if routes.topics.contains_key(event) => {
+                let of_event =
+                    routes.subscribers.values().filter(|line| line.source.event.name == event);
+                Error::unknown(
+                    &format!("subscriber of {event:?}:"),
+                    name,
+                    of_event.map(|line| &line.name),
+                )
+            }
+            _ => Error::unknown("event", event, routes.topics.keys()),
+        }
     }
 }
 
@@ -98,4 +211,18 @@ fn request_of(record: FailureRecord) -> Option<Request> {
         key: record.key,
         payload: record.payload?,
     })
+}
+
+fn message_of(request: Request) -> Message {
+    let published_at = request.published_at.unwrap_or_else(Micros::now);
+    Message {
+        id: request.id.unwrap_or_else(|| EventId::new(published_at)),
+        event: request.event.into(),
+        subscriber: request.subscriber,
+        published_at,
+        payload: request.payload,
+        placement: Placement { key: request.key.map(Arc::from), ..Placement::default() },
+        keep_unheard: false,
+        is_replay: true,
+    }
 }

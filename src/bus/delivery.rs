@@ -1,6 +1,7 @@
 //! Deliveries as the work of a line.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tracing::{Id, Span, error_span, info, warn};
@@ -9,19 +10,26 @@ use super::context::Desk;
 use super::event::{AnyEvent, EventType, Micros};
 use super::memory::MemoryLetters;
 use super::subscriber::Handler;
-use super::{Bus, Context, Cursor, EventId, FailureRecord};
+use super::{Bus, Context, Cursor, EventId, FailureRecord, Parcel, Verdict};
 use crate::config::Retry;
 use crate::queue::Queue;
 use crate::queue::line::{Entry, Kind, Line, Source, Turn};
-use crate::work::{BoxTask, Interrupt, JobResult, Outcome};
+use crate::work::{BoxTask, Interrupt, JobError, JobResult, Outcome};
 
 /// One event on its way to one subscriber.
 #[derive(Clone)]
 pub(crate) struct Delivery {
     pub(crate) id: EventId,
     pub(crate) published_at: Micros,
-    /// Shared with the event's other deliveries.
-    pub(crate) event: AnyEvent,
+    pub(crate) payload: Payload,
+}
+
+#[derive(Clone)]
+pub(crate) enum Payload {
+    /// The published value, shared with the event's other deliveries.
+    Shared(AnyEvent),
+    #[cfg_attr(not(any(feature = "sqlite", feature = "postgres")), allow(dead_code))]
+    Remote(Arc<dyn Parcel>),
 }
 
 /// The source of one subscriber's line.
@@ -58,13 +66,17 @@ impl Deliveries {
 impl Source for Deliveries {
     type Item = Delivery;
     type Launch = Delivery;
-    type Worker = (Handler, Arc<Desk>);
+    type Worker = (Handler, Arc<Desk>, EventType);
 
     const KIND: Kind = Kind::Subscriber;
 
     fn worker(line: &Arc<Line<Self>>, seat: usize) -> Option<Self::Worker> {
         let Wiring { handler, queue, bus } = line.source.wiring.lock().clone()?;
-        Some((handler, Arc::new(Desk { queue, bus, seat: Some((Arc::clone(line), seat)) })))
+        Some((
+            handler,
+            Arc::new(Desk { queue, bus, seat: Some((Arc::clone(line), seat)) }),
+            line.source.event,
+        ))
     }
 
     #[inline]
@@ -80,13 +92,19 @@ impl Source for Deliveries {
 
     #[inline]
     fn launch(
-        (handler, desk): &Self::Worker,
+        (handler, desk, event_type): &Self::Worker,
         delivery: Delivery,
         turn: &mut Turn,
         task: &mut Option<BoxTask>,
     ) -> JobResult {
         let cx = Context::new(Arc::clone(desk), turn, delivery.id, delivery.published_at);
-        *task = Some(handler(delivery.event, cx)?);
+        let event = match delivery.payload {
+            Payload::Shared(event) => event,
+            Payload::Remote(parcel) => {
+                (event_type.decode)(parcel.payload()).map_err(JobError::permanent)?
+            }
+        };
+        *task = Some(handler(event, cx)?);
         Ok(())
     }
 
@@ -94,44 +112,21 @@ impl Source for Deliveries {
         Some(&line.policy.retry)
     }
 
+    #[inline]
+    fn is_remote(item: &Delivery) -> bool {
+        matches!(item.payload, Payload::Remote(_))
+    }
+
     fn describe(entry: &Entry<Delivery>) -> String {
         format!("event {}", entry.item.id)
     }
 
     fn settle(line: &Line<Self>, entry: &mut Entry<Delivery>, outcome: &Outcome) {
-        let (subscriber, id, attempt) = (&*line.name, entry.item.id, entry.attempts);
-        let error = match outcome {
-            Outcome::Succeeded => return,
-            Outcome::Retry(failure, retry_in) => {
-                let error = failure.message();
-                warn!(target: "sidework", subscriber, %id, attempt, error, ?retry_in, "delivery failed, and will be retried");
-                return;
-            }
-            Outcome::Failed(failure) => failure.message().to_owned(),
-            Outcome::Cancelled(reason) => {
-                let by = if *reason == Interrupt::Shutdown { "shutdown" } else { "request" };
-                info!(target: "sidework", subscriber, %id, "delivery cancelled by {by}");
-                format!("cancelled by {by}")
-            }
-            Outcome::Aborted => "aborted by shutdown".to_owned(),
-            Outcome::NeverStarted => "not started before shutdown".to_owned(),
-            Outcome::TurnedAway => {
-                "not started: the subscriber is stalled, with its line full".to_owned()
-            }
-            Outcome::NeverRetried(failure) => {
-                format!("{} (not retried before shutdown)", failure.message())
-            }
-        };
-        let source = &line.source;
-        let record = record_of(line, entry, error);
-        record.log(!source.event.sensitive);
-        if !matches!(
-            outcome,
-            Outcome::Failed(_) | Outcome::TurnedAway | Outcome::Cancelled(Interrupt::Request)
-        ) {
-            source.undone.lock().push(record.clone());
+        log_progress(&line.name, entry, outcome);
+        match &entry.item.payload {
+            Payload::Shared(event) => settle_in_memory(line, entry, event, outcome),
+            Payload::Remote(parcel) => parcel.settle(verdict(line, entry, outcome)),
         }
-        source.letters.keep(record);
     }
 
     fn release(&self) {
@@ -140,15 +135,93 @@ impl Source for Deliveries {
     }
 }
 
-fn record_of(line: &Line<Deliveries>, entry: &Entry<Delivery>, mut error: String) -> FailureRecord {
-    let event = &line.source.event;
-    let payload = (event.encode)(&*entry.item.event).transpose().unwrap_or_else(|cause| {
+fn log_progress(subscriber: &str, entry: &Entry<Delivery>, outcome: &Outcome) {
+    let (id, attempt) = (entry.item.id, entry.attempts);
+    match outcome {
+        Outcome::Retry(failure, retry_in) => {
+            let error = failure.message();
+            warn!(target: "sidework", subscriber, %id, attempt, error, ?retry_in, "delivery failed, and will be retried");
+        }
+        Outcome::Cancelled(reason) => {
+            info!(target: "sidework", subscriber, %id, "delivery {}", cancellation(*reason))
+        }
+        _ => {}
+    }
+}
+
+fn cancellation(reason: Interrupt) -> &'static str {
+    match reason {
+        Interrupt::Shutdown => "cancelled by shutdown",
+        Interrupt::LostLease => "cancelled: this process lost its hold on it",
+        Interrupt::Request | Interrupt::Timeout(_) => "cancelled by request",
+    }
+}
+
+/// The error of an outcome that makes a dead letter wherever the delivery is kept.
+fn final_error(outcome: &Outcome) -> Option<&str> {
+    match outcome {
+        Outcome::Failed(failure) => Some(failure.message()),
+        Outcome::Cancelled(Interrupt::Request) => Some(cancellation(Interrupt::Request)),
+        Outcome::TurnedAway => Some("not started: the subscriber is stalled, with its line full"),
+        _ => None,
+    }
+}
+
+fn verdict(line: &Line<Deliveries>, entry: &Entry<Delivery>, outcome: &Outcome) -> Verdict {
+    let attempts = entry.attempts;
+    match (outcome, final_error(outcome)) {
+        (Outcome::Succeeded, _) => Verdict::Done,
+        // In whole milliseconds, so that a mass of retries takes few statements.
+        (Outcome::Retry(_, delay), _) => Verdict::Retry {
+            attempts,
+            delay: Duration::from_millis(delay.as_micros().div_ceil(1000) as u64),
+        },
+        (_, Some(error)) => {
+            record_of(line, entry, error.to_owned(), None).log(false);
+            Verdict::Dead { attempts, error: error.to_owned() }
+        }
+        _ => Verdict::Return,
+    }
+}
+
+fn settle_in_memory(
+    line: &Line<Deliveries>,
+    entry: &Entry<Delivery>,
+    event: &AnyEvent,
+    outcome: &Outcome,
+) {
+    let mut error = match (outcome, final_error(outcome)) {
+        (Outcome::Succeeded | Outcome::Retry(..), _) => return,
+        (_, Some(error)) => error.to_owned(),
+        (Outcome::Cancelled(reason), _) => cancellation(*reason).to_owned(),
+        (Outcome::Aborted, _) => "aborted by shutdown".to_owned(),
+        (Outcome::NeverRetried(failure), _) => {
+            format!("{} (not retried before shutdown)", failure.message())
+        }
+        _ => "not started before shutdown".to_owned(),
+    };
+    let source = &line.source;
+    let payload = (source.event.encode)(&**event).transpose().unwrap_or_else(|cause| {
         error = format!("{error} ({cause})");
         None
     });
+    let record = record_of(line, entry, error, payload);
+    record.log(!source.event.sensitive);
+    if final_error(outcome).is_none() {
+        source.undone.lock().push(record.clone());
+    }
+    source.letters.keep(record);
+}
+
+fn record_of(
+    line: &Line<Deliveries>,
+    entry: &Entry<Delivery>,
+    error: String,
+    payload: Option<String>,
+) -> FailureRecord {
     FailureRecord {
         id: entry.item.id,
-        event: event.name.to_owned(),
+        event: line.source.event.name.to_owned(),
         subscriber: Some(line.name.to_string()),
         published_at: entry.item.published_at.into(),
         attempts: entry.attempts,

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::delivery::{Deliveries, Delivery};
 use crate::error::Error;
 use crate::queue::line::{Controls, Entry, Line, Placement, Pool, Refusal, Ticket};
-use crate::work::Origin;
+use crate::work::{Origin, Outcome};
 
 pub(crate) type SubscriberLine = Arc<Line<Deliveries>>;
 
@@ -77,12 +77,12 @@ impl<'a> Reservation<'a> {
             let entry = Entry::new(delivery, controls, origin);
             match seat {
                 Seat::Duplicate => continue,
-                Seat::Stalled => line.turn_away(entry, Refusal::Stalled),
+                Seat::Stalled => line.settle_unstarted(entry, &Outcome::TurnedAway),
                 Seat::Held(ticket) => match ticket.push(entry).map_err(|refused| *refused) {
                     Ok(()) => {}
                     Err((Refusal::Duplicate, _)) => continue,
                     // Halted since the reservation. Others may have the event, so this one gets a record.
-                    Err((refusal, entry)) => line.turn_away(entry, refusal),
+                    Err((_, entry)) => line.settle_unstarted(entry, &Outcome::NeverStarted),
                 },
             }
             taken += 1;

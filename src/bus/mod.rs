@@ -10,6 +10,7 @@ mod json;
 mod memory;
 mod publish;
 mod record;
+mod remote;
 mod routes;
 mod subscriber;
 
@@ -19,17 +20,20 @@ use std::sync::Arc;
 pub use context::Context;
 #[cfg(feature = "testing")]
 pub(crate) use context::Desk;
-pub(crate) use delivery::{Delivery, Wiring};
-#[cfg(feature = "testing")]
+pub(crate) use delivery::{Delivery, Payload, Wiring};
 pub(crate) use event::AnyEvent;
 pub(crate) use event::Micros;
 pub use event::{Event, EventId, Publication};
 pub(crate) use fan_out::{SubscriberLine, WhenFull};
 pub use filter::{Cursor, ErrorGroup, Filter, Replayed};
 pub use record::FailureRecord;
+pub use remote::Backlog;
+pub(crate) use remote::{Calendar, Fate, Message, Parcel, Store, TickChange, Verdict};
 pub(crate) use routes::Routes;
 pub(crate) use subscriber::Subscription;
 pub use subscriber::{Dependencies, Registration, Subscriber};
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+pub(crate) use {filter::error_group, remote::TickState};
 
 /// Publishes events to isolated subscribers, and replays their failures. Clones are cheap.
 ///

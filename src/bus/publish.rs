@@ -3,10 +3,13 @@
 use std::any::{TypeId, type_name};
 use std::sync::Arc;
 
-use super::event::Micros;
+use super::event::{Micros, encode};
 use super::fan_out::Reservation;
-use super::json::Request;
-use super::{Bus, Delivery, Event, EventId, Filter, Publication, SubscriberLine, WhenFull};
+use super::json::check_size;
+use super::{
+    Bus, Delivery, Event, EventId, Fate, Message, Payload, Publication, Store, SubscriberLine,
+    WhenFull,
+};
 use crate::error::{Error, ErrorKind};
 use crate::queue::line::Placement;
 
@@ -14,26 +17,30 @@ impl Bus {
     /// Hands an event, or a [`Publication`], to all its subscribers. No handler runs on the
     /// caller's task.
     ///
-    /// It waits only while a subscriber's line is full and moving. Once a full line has stood still
-    /// for `bus.stall_timeout`, that subscriber's new deliveries become failure records until it
-    /// moves again. On a job's or handler's own task it is admitted over capacity, as
+    /// With a store or broker, `Ok` means that the event would survive a power cut.
+    ///
+    /// In memory it waits only while a subscriber's line is full and moving. Once a full line has
+    /// stood still for `bus.stall_timeout`, that subscriber's new deliveries become failure records
+    /// until it moves again. On a job's or handler's own task it is admitted over capacity, as
     /// [`Queue::enqueue`](crate::Queue::enqueue) is.
     ///
     /// An event with no subscriber is accepted, counted, and warned about once.
     ///
     /// # Errors
     ///
-    /// If the host is shutting down, or the event is a duplicate.
+    /// If the host is shutting down, or the event is a duplicate. With a store or broker, also if the
+    /// event cannot be serialized, is larger than `bus.max_payload`, or is not confirmed in time; in
+    /// that last case it may have been stored all the same.
     ///
     /// # Cancel safety
     ///
     /// The event reaches all subscribers or none, even if the future is dropped.
     #[inline]
-    pub async fn publish<E: Event>(
+    pub fn publish<E: Event>(
         &self,
         event: impl Into<Publication<E>>,
-    ) -> Result<EventId, Error> {
-        self.send(event.into(), WhenFull::Wait).await
+    ) -> impl Future<Output = Result<EventId, Error>> + Send {
+        self.send(event.into(), WhenFull::Wait)
     }
 
     /// As [`publish`](Self::publish), but never waits for room.
@@ -42,26 +49,49 @@ impl Bus {
     ///
     /// Also if a subscriber's line [is full](Error::is_full). Then no subscriber gets the event.
     #[inline]
-    pub async fn try_publish<E: Event>(
+    pub fn try_publish<E: Event>(
         &self,
         event: impl Into<Publication<E>>,
-    ) -> Result<EventId, Error> {
-        self.send(event.into(), WhenFull::Refuse).await
+    ) -> impl Future<Output = Result<EventId, Error>> + Send {
+        self.send(event.into(), WhenFull::Refuse)
     }
 
     /// Publishes events in order, and gives the ids of those accepted. Duplicates are left out.
+    ///
+    /// A SQL store takes them in one transaction, unless the event has a `local` subscriber.
     ///
     /// # Errors
     ///
     /// As for [`publish`](Self::publish). In memory the earlier events stay published, and the
     /// error says how many they are.
-    pub async fn publish_all<E: Event>(
+    pub fn publish_all<E: Event>(
         &self,
         events: impl IntoIterator<Item: Into<Publication<E>>>,
-    ) -> Result<Vec<EventId>, Error> {
-        let mut ids = Vec::new();
+    ) -> impl Future<Output = Result<Vec<EventId>, Error>> + Send {
+        // Collected, so that the future does not hold an iterator that may not be `Send`.
+        self.send_all(events.into_iter().map(Into::into).collect())
+    }
+
+    async fn send_all<E: Event>(&self, events: Vec<Publication<E>>) -> Result<Vec<EventId>, Error> {
+        let mut ids = Vec::with_capacity(events.len());
+        if let Some(store) = self.routes.remote_for(E::NAME)
+            && self.local_lines::<E>()?.is_empty()
+            && !events.is_empty()
+        {
+            self.routes.check_open()?;
+            let now = Micros::now();
+            let message =
+                |each: Publication<E>| self.message(&each.event, each.placement, now, false);
+            let messages = events.into_iter().map(message).collect::<Result<Vec<_>, _>>()?;
+            ids.extend(messages.iter().map(|message| message.id));
+            let mut fates = store.publish(messages).await?.into_iter();
+            ids.retain(|_| {
+                fates.next().is_some_and(|fate| self.report_fate(E::NAME, fate).is_ok())
+            });
+            return Ok(ids);
+        }
         for event in events {
-            match self.publish(event).await {
+            match self.send(event, WhenFull::Wait).await {
                 Ok(id) => ids.push(id),
                 Err(error) if error.is_duplicate() => {}
                 Err(error) => {
@@ -73,23 +103,6 @@ impl Bus {
         Ok(ids)
     }
 
-    /// Publishes an event from JSON: a failure record, or a whole log line that holds one.
-    ///
-    /// Only `event` and `payload` are needed. With `subscriber` it runs that one; without, all of
-    /// them. A replay keeps `id` and `published_at`, and takes the record off the dead letters.
-    ///
-    /// # Errors
-    ///
-    /// Bad JSON, an unknown event or subscriber, or a payload that does not fit its type, is larger
-    /// than `bus.max_payload` or is nested more than 127 levels deep. The error is logged too.
-    pub async fn publish_json(&self, json: &str) -> Result<EventId, Error> {
-        let published =
-            async { self.send_json(Request::parse(json, self.routes.config.max_payload)?).await };
-        published.await.inspect_err(|error| {
-            tracing::error!(target: "sidework", error = error.to_string(), "cannot publish from JSON");
-        })
-    }
-
     #[inline]
     async fn send<E: Event>(
         &self,
@@ -98,83 +111,123 @@ impl Bus {
     ) -> Result<EventId, Error> {
         // A publisher that never finds a line full must still let its thread run other tasks.
         tokio::task::coop::consume_budget().await;
+        self.routes.check_open()?;
+        let lines = self.local_lines::<E>()?;
         let Publication { event, placement } = publication;
-        let routes = &self.routes;
-        routes.check_open()?;
         let published_at = Micros::now();
-        let delivery =
-            Delivery { id: EventId::new(published_at), published_at, event: Arc::new(event) };
-        let id = delivery.id;
+        if let Some(store) = self.routes.remote_for(E::NAME) {
+            let message = self.message(&event, placement, published_at, !lines.is_empty())?;
+            // Boxed, so that publishing in memory does not carry this future's bytes.
+            return Box::pin(self.send_out(store, message, lines, Arc::new(event), when_full))
+                .await;
+        }
+        let id = EventId::new(published_at);
         #[cfg(feature = "testing")]
-        if let Some(recording) = &routes.recording {
-            recording.lock().push((E::NAME, delivery.event));
+        if let Some(recording) = &self.routes.recording {
+            recording.lock().push((E::NAME, Arc::new(event)));
             return Ok(id);
         }
-        match routes.topics.get(E::NAME) {
-            None => routes.note_unheard(E::NAME),
+        if lines.is_empty() {
+            return self.report_fate(E::NAME, Fate::Unheard).map(|()| id);
+        }
+        let reservation = self.reserve(lines, &placement, when_full).await?;
+        let delivery = Delivery { id, published_at, payload: Payload::Shared(Arc::new(event)) };
+        match reservation.deliver(delivery, &placement) {
+            0 => self.report_fate(E::NAME, Fate::Duplicate).map(|()| id),
+            _ => Ok(id),
+        }
+    }
+
+    /// Publishes to a store or broker, and to the `local` subscribers in `lines`.
+    async fn send_out(
+        &self,
+        store: &Arc<dyn Store>,
+        message: Message,
+        lines: &[SubscriberLine],
+        event: super::AnyEvent,
+        when_full: WhenFull,
+    ) -> Result<EventId, Error> {
+        let (id, name) = (message.id, message.event.clone());
+        if lines.is_empty() {
+            let fates = store.publish(vec![message]).await?;
+            return self.report_fate(&name, fates[0]).map(|()| id);
+        }
+        let placement = message.placement.clone();
+        let delivery =
+            Delivery { id, published_at: message.published_at, payload: Payload::Shared(event) };
+        let reservation = self.reserve(lines, &placement, when_full).await?;
+        // From here the event goes to both sides, even if this future is dropped.
+        let mut local = DeliverOnDrop(Some((reservation, delivery)), &placement);
+        let store = Arc::clone(store);
+        let stored = tokio::spawn(async move { store.publish(vec![message]).await }).await;
+        let fates = stored
+            .unwrap_or_else(|_| Err(Error::new(ErrorKind::Closed, "the runtime is shutting down")));
+        let fate = fates.inspect_err(|_| local.0 = None)?[0];
+        match local.deliver() {
+            0 if fate != Fate::Accepted => self.report_fate(&name, Fate::Duplicate).map(|()| id),
+            _ => Ok(id),
+        }
+    }
+
+    /// The subscribers that this event reaches in memory.
+    #[inline]
+    fn local_lines<E: Event>(&self) -> Result<&[SubscriberLine], Error> {
+        match self.routes.topics.get(E::NAME) {
             Some(topic) if topic.event.id != TypeId::of::<E>() => {
-                return Err(topic.event.clash(type_name::<E>()));
+                Err(topic.event.clash(type_name::<E>()))
             }
-            Some(topic) => {
-                if self
-                    .reserve(&topic.lines, &placement, when_full)
-                    .await?
-                    .deliver(delivery, &placement)
-                    == 0
-                {
-                    return Err(duplicate(E::NAME));
-                }
+            topic => Ok(topic.map_or(&[], |topic| &topic.local)),
+        }
+    }
+
+    fn message<E: Event>(
+        &self,
+        event: &E,
+        placement: Placement,
+        now: Micros,
+        is_heard: bool,
+    ) -> Result<Message, Error> {
+        let payload = encode(event)?;
+        check_size(&payload, self.routes.config.max_payload)?;
+        Ok(Message {
+            id: EventId::new(now),
+            event: E::NAME.into(),
+            subscriber: None,
+            published_at: now,
+            payload,
+            placement,
+            keep_unheard: E::KEEP_UNHEARD && !is_heard,
+            is_replay: false,
+        })
+    }
+
+    #[cfg(any(feature = "sqlite", feature = "postgres"))]
+    pub(crate) fn message_for_transaction<E: Event>(
+        &self,
+        event: &E,
+        placement: Placement,
+    ) -> Result<Message, Error> {
+        self.routes.check_open()?;
+        if let Some(line) = self.local_lines::<E>()?.first() {
+            let message = format!(
+                "subscriber {:?} is local, and cannot take an event from a transaction",
+                line.name
+            );
+            return Err(Error::new(ErrorKind::Setup, message));
+        }
+        self.message(event, placement, Micros::now(), false)
+    }
+
+    pub(crate) fn report_fate(&self, event: &str, fate: Fate) -> Result<(), Error> {
+        match fate {
+            Fate::Accepted => {}
+            Fate::Unheard => self.routes.note_unheard(event),
+            Fate::Duplicate => {
+                let message = format!("an event {event:?} with this unique key is already waiting");
+                return Err(Error::new(ErrorKind::Duplicate, message));
             }
         }
-        Ok(id)
-    }
-
-    async fn send_json(&self, request: Request) -> Result<EventId, Error> {
-        self.routes.check_open()?;
-        let (lines, delivery, placement) = self.resolve(&request)?;
-        let id = delivery.id;
-        let reservation = self.reserve(lines, &placement, WhenFull::Wait).await?;
-        // Before delivering: the replay may fail into a new record at once.
-        self.routes.letters.discard(&Filter {
-            id: Some(id),
-            subscriber: request.subscriber,
-            ..Filter::all()
-        });
-        reservation.deliver(delivery, &placement);
-        Ok(id)
-    }
-
-    /// The lines in this process that a request means, and what to deliver to them.
-    pub(super) fn resolve(
-        &self,
-        request: &Request,
-    ) -> Result<(&[SubscriberLine], Delivery, Placement), Error> {
-        let topics = &self.routes.topics;
-        let topic = topics.get(request.event.as_str());
-        let topic = topic.ok_or_else(|| Error::unknown("event", &request.event, topics.keys()))?;
-        let lines = match &request.subscriber {
-            None => &topic.lines,
-            Some(name) => topic
-                .lines
-                .iter()
-                .find(|line| *line.name == **name)
-                .map(std::slice::from_ref)
-                .ok_or_else(|| {
-                    let what = format!("subscriber of {:?}:", request.event);
-                    Error::unknown(&what, name, topic.lines.iter().map(|line| &line.name))
-                })?,
-        };
-        let published_at = request.published_at.unwrap_or_else(Micros::now);
-        let delivery = Delivery {
-            id: request.id.unwrap_or_else(|| EventId::new(published_at)),
-            published_at,
-            event: (topic.event.decode)(&request.payload)?,
-        };
-        Ok((
-            lines,
-            delivery,
-            Placement { key: request.key.as_deref().map(Arc::from), ..Placement::default() },
-        ))
+        Ok(())
     }
 
     #[inline]
@@ -201,9 +254,16 @@ impl Bus {
     }
 }
 
-fn duplicate(event: &str) -> Error {
-    Error::new(
-        ErrorKind::Duplicate,
-        format!("an event {event:?} with this unique key is already waiting"),
-    )
+struct DeliverOnDrop<'a>(Option<(Reservation<'a>, Delivery)>, &'a Placement);
+
+impl DeliverOnDrop<'_> {
+    fn deliver(&mut self) -> usize {
+        self.0.take().map_or(0, |(reservation, delivery)| reservation.deliver(delivery, self.1))
+    }
+}
+
+impl Drop for DeliverOnDrop<'_> {
+    fn drop(&mut self) {
+        self.deliver();
+    }
 }

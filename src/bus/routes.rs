@@ -1,16 +1,16 @@
 //! Which subscribers an event has, and whether the bus still takes events.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use super::SubscriberLine;
 use super::delivery::Deliveries;
 use super::event::EventType;
 use super::memory::MemoryLetters;
 use super::subscriber::Subscription;
+use super::{Store, SubscriberLine};
 use crate::config::{BusConfig, Config, check_name};
 use crate::error::{Error, ErrorKind};
 use crate::queue::Runtime;
@@ -22,6 +22,8 @@ pub(crate) struct Routes {
     pub(crate) subscribers: BTreeMap<String, SubscriberLine>,
     pub(crate) letters: Arc<MemoryLetters>,
     pub(super) topics: BTreeMap<&'static str, Topic>,
+    /// Set before anything can publish.
+    pub(crate) store: OnceLock<Arc<dyn Store>>,
     host: HostId,
     closed: AtomicBool,
     halted: AtomicBool,
@@ -35,13 +37,15 @@ pub(crate) struct Routes {
 /// An event type and its subscribers in this process.
 pub(super) struct Topic {
     pub(super) event: EventType,
-    pub(super) lines: Vec<SubscriberLine>,
+    /// Those whose deliveries wait in memory.
+    pub(super) local: Vec<SubscriberLine>,
 }
 
 impl Routes {
     pub(crate) fn new(
         config: &Config,
         subscriptions: &[Subscription],
+        has_store: bool,
         runtime: &Arc<Runtime>,
     ) -> Result<Self, Error> {
         let policies = check(config, subscriptions)?;
@@ -51,8 +55,10 @@ impl Routes {
             let line =
                 Line::new(name, policy, Deliveries::new(*event, Arc::clone(&letters)), runtime);
             let topic =
-                topics.entry(event.name).or_insert(Topic { event: *event, lines: Vec::new() });
-            topic.lines.push(Arc::clone(&line));
+                topics.entry(event.name).or_insert(Topic { event: *event, local: Vec::new() });
+            if line.policy.local || !has_store {
+                topic.local.push(Arc::clone(&line));
+            }
             subscribers.insert(name.clone(), line);
         }
         Ok(Self {
@@ -60,6 +66,7 @@ impl Routes {
             subscribers,
             letters,
             topics,
+            store: OnceLock::new(),
             host: runtime.host,
             closed: AtomicBool::new(false),
             halted: AtomicBool::new(false),
@@ -74,6 +81,26 @@ impl Routes {
         self.subscribers
             .get(name)
             .ok_or_else(|| Error::unknown("subscriber", name, self.subscribers.keys()))
+    }
+
+    /// The store or broker that an event goes through.
+    #[inline]
+    pub(crate) fn remote_for(&self, _event: &str) -> Option<&Arc<dyn Store>> {
+        self.store.get()
+    }
+
+    pub(crate) fn remotes(&self) -> impl Iterator<Item = &Arc<dyn Store>> + Send {
+        self.store.get().into_iter()
+    }
+
+    /// The store or broker that feeds a subscriber.
+    pub(crate) fn remote_of(&self, line: &SubscriberLine) -> Option<&Arc<dyn Store>> {
+        self.remote_for(line.source.event.name).filter(|_| !line.policy.local)
+    }
+
+    #[cfg(any(feature = "sqlite", feature = "postgres"))]
+    pub(crate) fn stored_lines(&self) -> Vec<SubscriberLine> {
+        self.subscribers.values().filter(|line| !line.policy.local).cloned().collect()
     }
 
     /// Refuses all but the follow-ups of running work.

@@ -147,17 +147,46 @@ impl Default for ShutdownConfig {
 }
 
 /// The `[store]` table.
-#[derive(Clone, Default, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 #[non_exhaustive]
 pub struct StoreConfig {
     /// `sqlite://path` or `postgres://…`. Deliveries wait in memory if it is left out.
     pub url: Option<String>,
+    /// Whether this process runs stored deliveries and schedules. Turn it off in a process that
+    /// only publishes. Default: true.
+    #[serde(deserialize_with = "values::flag")]
+    pub consume: bool,
+    /// Whether to create or migrate the tables at start. Default: true.
+    #[serde(deserialize_with = "values::flag")]
+    pub migrate: bool,
+    /// How long a process may be silent before others take over its deliveries. Default: 10 s.
+    #[serde(deserialize_with = "values::duration")]
+    pub lease: Duration,
+    /// How long the database may take to answer. Default: 10 s.
+    #[serde(deserialize_with = "values::duration")]
+    pub timeout: Duration,
+    /// A direct way to PostgreSQL for `LISTEN`, where `url` goes through a transaction pooler.
+    pub listen_url: Option<String>,
+}
+
+impl Default for StoreConfig {
+    fn default() -> Self {
+        let (lease, timeout) = (Duration::from_secs(10), Duration::from_secs(10));
+        Self { url: None, consume: true, migrate: true, lease, timeout, listen_url: None }
+    }
 }
 
 impl fmt::Debug for StoreConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("StoreConfig").field("url", &hidden(&self.url)).finish()
+        f.debug_struct("StoreConfig")
+            .field("url", &hidden(&self.url))
+            .field("consume", &self.consume)
+            .field("migrate", &self.migrate)
+            .field("lease", &self.lease)
+            .field("timeout", &self.timeout)
+            .field("listen_url", &hidden(&self.listen_url))
+            .finish()
     }
 }
 

@@ -49,13 +49,20 @@ impl Config {
     }
 
     fn check_store(&self) -> Result<(), Mistake> {
+        period("store.timeout", self.store.timeout)?;
+        wait("store.lease", self.store.lease)?;
+        require(
+            self.store.lease >= Duration::from_millis(500),
+            "store.lease",
+            "expected at least 500ms",
+        )?;
         let Some(url) = &self.store.url else { return Ok(()) };
-        let feature = match url.split_once(':') {
-            Some(("sqlite", _)) => "sqlite",
-            Some(("postgres" | "postgresql", _)) => "postgres",
+        let (feature, is_built) = match url.split_once(':') {
+            Some(("sqlite", _)) => ("sqlite", cfg!(feature = "sqlite")),
+            Some(("postgres" | "postgresql", _)) => ("postgres", cfg!(feature = "postgres")),
             _ => return require(false, "store.url", "expected sqlite://PATH or postgres://…"),
         };
-        require(false, "store.url", &format!("this URL needs sidework's `{feature}` feature"))
+        require(is_built, "store.url", &format!("this URL needs sidework's `{feature}` feature"))
     }
 }
 

@@ -28,6 +28,7 @@ pub struct Builder {
     pub(super) schedules: Vec<(String, Schedule)>,
     pub(super) services: Vec<Service>,
     pub(super) wall_clock: Option<WallClock>,
+    pub(super) remotes: super::remote::Remotes,
 }
 
 impl Builder {
@@ -174,6 +175,27 @@ impl Builder {
         now: impl Fn() -> std::time::SystemTime + Send + Sync + 'static,
     ) -> Self {
         self.wall_clock = Some(Arc::new(now));
+        self
+    }
+
+    /// Keeps deliveries in the database of the application's pool, in place of `store.url`.
+    ///
+    /// The store opens a few connections of its own, with the pool's options and hooks, so that
+    /// handlers which hold every pooled connection cannot starve it.
+    #[cfg(feature = "postgres")]
+    pub fn postgres_pool(mut self, pool: sqlx::PgPool) -> Self {
+        self.remotes.pool = Some(Box::new(move |config| {
+            Ok(Box::new(crate::store::Postgres::from_pool(&pool, config)?))
+        }));
+        self
+    }
+
+    /// Keeps deliveries in the file of the application's pool, in place of `store.url`. The store
+    /// opens connections of its own, and switches the file to WAL mode.
+    #[cfg(feature = "sqlite")]
+    pub fn sqlite_pool(mut self, pool: sqlx::SqlitePool) -> Self {
+        self.remotes.pool =
+            Some(Box::new(move |_| Ok(Box::new(crate::store::Sqlite::from_pool(&pool)?))));
         self
     }
 

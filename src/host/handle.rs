@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::service::ServiceStatus;
 use super::shutdown::Urgency;
 use super::{Health, HostStats, ShutdownReport};
-use crate::bus::Bus;
+use crate::bus::{Backlog, Bus};
 use crate::config::{Config, ShutdownConfig};
 use crate::error::Error;
 use crate::queue::line::{Control, Quiet, RunningWork};
@@ -78,11 +78,11 @@ impl Handle {
 
     /// Whether this process should be sent work: the answer to a readiness probe.
     pub fn health(&self) -> Health {
-        let Parts { bus, tickers, stopping, services, .. } = &*self.parts;
+        let Parts { bus, stopping, services, .. } = &*self.parts;
         let mut problems = Vec::new();
         if stopping.is_cancelled() {
             problems.push("the host is shutting down".to_owned());
-        } else if tickers.get().is_none() {
+        } else if !self.parts.has_started() {
             problems.push("the host is starting".to_owned());
         }
         problems.extend(
@@ -98,6 +98,7 @@ impl Handle {
             .values()
             .filter(|line| line.is_stalled(bus.routes.config.stall_timeout));
         problems.extend(stalled.map(|line| format!("subscriber {:?} is stalled", line.name)));
+        problems.extend(bus.routes.remotes().filter_map(|remote| remote.problem()));
         Health { problems }
     }
 
@@ -133,6 +134,8 @@ impl Handle {
     /// Starts no more work of a queue, subscriber or schedule until it is resumed. Running work goes
     /// on, and new work is accepted while there is room. Shutdown does not wait for paused work.
     ///
+    /// A subscriber in a SQL store is paused in every process, and stays so across restarts.
+    ///
     /// # Errors
     ///
     /// If there is none of that name, or the store fails.
@@ -147,6 +150,38 @@ impl Handle {
     /// As for `pause`.
     pub async fn resume(&self, name: &str) -> Result<(), Error> {
         self.set_paused(name, false).await
+    }
+
+    /// Every subscriber that the store or broker knows, with its backlog across all processes.
+    /// In memory there are none: see [`stats`](Self::stats).
+    ///
+    /// # Errors
+    ///
+    /// If the store or broker fails.
+    pub async fn backlogs(&self) -> Result<Vec<Backlog>, Error> {
+        let mut backlogs = Vec::new();
+        for remote in self.parts.bus.routes.remotes() {
+            backlogs.extend(remote.backlogs().await?);
+        }
+        Ok(backlogs)
+    }
+
+    /// Tells the store that a subscriber is gone for good. It gets no more events, and those that
+    /// wait for it become dead letters, whose number this gives.
+    ///
+    /// Being absent never retires a subscriber. Starting a process that has it brings it back.
+    ///
+    /// # Errors
+    ///
+    /// If the store has no such subscriber, or fails.
+    pub async fn retire(&self, subscriber: &str) -> Result<u64, Error> {
+        for remote in self.parts.bus.routes.remotes() {
+            if let Some(buried) = remote.retire(subscriber).await? {
+                return Ok(buried);
+            }
+        }
+        let known = self.backlogs().await?.into_iter().map(|backlog| backlog.subscriber);
+        Err(Error::unknown("stored subscriber", subscriber, known))
     }
 
     /// Starts the shutdown, as a first signal does, and returns at once.
@@ -167,8 +202,18 @@ impl Handle {
     }
 
     async fn set_paused(&self, name: &str, paused: bool) -> Result<(), Error> {
-        self.parts.line(name)?.set_paused(paused);
-        Ok(())
+        let routes = &self.parts.bus.routes;
+        let line = self.parts.line(name);
+        if line.is_err()
+            || routes.subscriber(name).is_ok_and(|line| routes.remote_of(line).is_some())
+        {
+            for remote in routes.remotes() {
+                if remote.set_paused(name, paused).await? {
+                    return Ok(());
+                }
+            }
+        }
+        line.map(|line| line.set_paused(paused))
     }
 }
 
@@ -203,7 +248,15 @@ impl Parts {
         })
     }
 
-    pub(super) fn open(&self, tickers: Vec<Arc<Ticker>>) {
+    pub(super) fn has_started(&self) -> bool {
+        self.tickers.get().is_some()
+    }
+
+    /// A process that does not consume fires only its `local` schedules.
+    pub(super) fn open(&self, mut tickers: Vec<Arc<Ticker>>, consumes: bool) {
+        let routes = &self.bus.routes;
+        tickers.retain(|ticker| consumes || routes.remote_of(&ticker.line).is_none());
+        routes.remotes().for_each(|remote| remote.start());
         self.lines().for_each(Control::open);
         for ticker in self.tickers.get_or_init(|| tickers) {
             let (ticker, bus, stopping) =
@@ -223,6 +276,7 @@ impl Parts {
     pub(super) fn hurry(&self, urgency: Urgency) {
         self.urgency.send_modify(|current| *current = urgency.max(*current));
         self.stopping.cancel();
+        self.bus.routes.remotes().for_each(|remote| remote.stop_claiming());
         self.runtime.note_activity();
         // The caller may be a job that goes on to block its thread.
         self.runtime.vacate_lifo_slot();

@@ -2,6 +2,7 @@
 
 mod builder;
 mod handle;
+mod remote;
 mod report;
 mod service;
 mod shutdown;
@@ -72,6 +73,10 @@ impl Drop for Host {
     fn drop(&mut self) {
         self.handle.parts.halt();
         self.handle.parts.hurry(shutdown::Urgency::Done);
+        if !self.handle.parts.has_started() {
+            // No shutdown task will come to close them.
+            self.handle.parts.bus.routes.remotes().for_each(|remote| remote.abandon());
+        }
     }
 }
 

@@ -51,6 +51,9 @@ pub(super) async fn conduct(parts: &Parts, mut services: Services) -> ShutdownRe
     parts.halt();
     let _ =
         timeout(ABORT_GRACE, async { tokio::join!(services.ended(), parts.runtime.join()) }).await;
+
+    // Step 6.
+    super::remote::close(parts).await;
     parts.hurry(Urgency::Done);
 
     let report = parts.report();

@@ -25,6 +25,7 @@ pub(super) async fn start(builder: Builder) -> Result<Host, Error> {
         schedules,
         services,
         wall_clock,
+        remotes,
     } = builder;
     let config = config.map_or_else(Config::from_env, Ok)?;
     config.validate()?;
@@ -41,7 +42,14 @@ pub(super) async fn start(builder: Builder) -> Result<Host, Error> {
     Services::check(&services)?;
 
     let runtime = Runtime::current();
-    let bus = Bus { routes: Arc::new(Routes::new(&config, &subscriptions, &runtime)?) };
+    let bus = Bus {
+        routes: Arc::new(Routes::new(
+            &config,
+            &subscriptions,
+            remotes.has_store(&config),
+            &runtime,
+        )?),
+    };
     let queues = queues
         .into_iter()
         .map(|(name, policy)| (name.clone(), Queue::new(&name, policy, &runtime)));
@@ -56,6 +64,7 @@ pub(super) async fn start(builder: Builder) -> Result<Host, Error> {
     };
     let tickers = schedules.into_iter().map(ticker).collect::<Result<Vec<_>, _>>()?;
 
+    remotes.open(&config, &parts).await?;
     let mut dependencies = Dependencies::default();
     providers.into_iter().try_for_each(|provide| provide(&host, &mut dependencies))?;
     let dependencies = Arc::new(dependencies);
@@ -67,7 +76,7 @@ pub(super) async fn start(builder: Builder) -> Result<Host, Error> {
 
     let watched = Arc::downgrade(&parts);
     parts.runtime.start_pulse(move || watched.upgrade().is_some_and(|parts| parts.is_busy()))?;
-    parts.open(tickers);
+    parts.open(tickers, config.store.consume);
     let services = Services::start(services, &host);
     tokio::spawn(async move { report.send(shutdown::conduct(&parts, services).await) });
     Ok(host)

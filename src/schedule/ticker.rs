@@ -1,4 +1,4 @@
-//! Fires one schedule in this process.
+//! Fires one schedule in this process, or once among all the processes of a store.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -7,9 +7,11 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{Schedule, Tick};
-use crate::bus::{Bus, Delivery, EventId, SubscriberLine};
+use crate::bus::{
+    Bus, Calendar, Delivery, Event, EventId, Message, Micros, Payload, SubscriberLine, TickChange,
+};
 use crate::error::{Error, ErrorKind};
-use crate::queue::line::Control;
+use crate::queue::line::{Control, Placement};
 
 /// How soon a cron line notices that the system's clock has jumped.
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
@@ -46,6 +48,67 @@ impl Ticker {
     }
 
     pub(crate) async fn run(&self, bus: &Bus) {
+        match bus.routes.remote_of(&self.line).and_then(|store| store.calendar()) {
+            Some(calendar) => self.run_in_fleet(calendar).await,
+            None => self.run_alone(bus).await,
+        }
+    }
+
+    async fn run_in_fleet(&self, calendar: &dyn Calendar) {
+        let mut is_starting = true;
+        loop {
+            // The store reports its own outages.
+            let wait =
+                self.step_in_fleet(calendar, is_starting).await.inspect(|_| is_starting = false);
+            tokio::time::sleep(wait.unwrap_or(Duration::from_secs(1)).min(LONGEST_SLEEP)).await;
+        }
+    }
+
+    /// Fires the stored tick if it is due, and gives the time to wait before looking again.
+    async fn step_in_fleet(
+        &self,
+        calendar: &dyn Calendar,
+        is_starting: bool,
+    ) -> Result<Duration, Error> {
+        let state = calendar.read_tick(&self.message(Micros::now())).await?;
+        let (rule, now) = (self.schedule.to_string(), SystemTime::from(state.now));
+        // Only at start, or the two builds of a rolling deploy would keep resetting each other's rule.
+        let is_new_rule = is_starting && state.rule.as_ref() != Some(&rule);
+        let stored = state.next.filter(|_| !is_new_rule);
+        let to = match stored.map(SystemTime::from) {
+            Some(tick) if tick > now => {
+                *self.next.lock() = tick;
+                return Ok(tick.duration_since(now).unwrap_or_default());
+            }
+            Some(tick) => self.schedule.next_to_come(tick, now)?,
+            None => self.schedule.next_after(now)?,
+        };
+        let overlaps = self.schedule.overlaps;
+        let change = TickChange {
+            rule: &rule,
+            from: state.next,
+            to: to.into(),
+            fires: stored.is_some(),
+            overlaps,
+        };
+        calendar.change_tick(&self.message(stored.unwrap_or(state.now)), &change).await?;
+        Ok(Duration::ZERO)
+    }
+
+    fn message(&self, tick: Micros) -> Message {
+        Message {
+            id: EventId::new(tick),
+            event: Tick::NAME.into(),
+            subscriber: Some(self.line.name.to_string()),
+            published_at: tick,
+            payload: "null".to_owned(),
+            placement: Placement::default(),
+            keep_unheard: false,
+            is_replay: true,
+        }
+    }
+
+    async fn run_alone(&self, bus: &Bus) {
         loop {
             let tick = self.next_tick();
             let now = self.wait_until(tick).await;
@@ -77,8 +140,11 @@ impl Ticker {
             return tracing::info!(target: "sidework", schedule, "tick skipped: the last run has not ended");
         }
         let published_at = tick.into();
-        let delivery =
-            Delivery { id: EventId::new(published_at), published_at, event: Arc::new(Tick) };
+        let delivery = Delivery {
+            id: EventId::new(published_at),
+            published_at,
+            payload: Payload::Shared(Arc::new(Tick)),
+        };
         if let Err(error) = bus.deliver_to(&self.line, delivery).await {
             tracing::warn!(target: "sidework", schedule, %error, "tick skipped");
         }

@@ -76,6 +76,8 @@ impl Failure {
 pub(crate) enum Interrupt {
     Shutdown,
     Request,
+    #[cfg_attr(not(any(feature = "sqlite", feature = "postgres")), allow(dead_code))]
+    LostLease,
     Timeout(Duration),
 }
 

@@ -95,15 +95,13 @@ impl<S: Source> Line<S> {
         self.state.lock().backlog.holds_unique(unique)
     }
 
-    /// Accepts an item for which there is no room, and settles it at once.
-    pub(crate) fn turn_away(&self, entry: Entry<S::Item>, why: Refusal) {
+    /// Accepts an item that is not to run, and settles it at once.
+    pub(crate) fn settle_unstarted(&self, entry: Entry<S::Item>, outcome: &Outcome) {
         self.update(|state, _| {
             state.counts.accepted += 1;
-            self.count_dismissal(state, Tally::NeverStarted);
+            self.count_dismissal(state, outcome.tally());
         });
-        let outcome =
-            if why == Refusal::Stalled { Outcome::TurnedAway } else { Outcome::NeverStarted };
-        self.dismiss(entry, &outcome);
+        self.dismiss(entry, outcome);
     }
 
     pub(crate) fn refusal_error(&self, refusal: Refusal) -> Error {

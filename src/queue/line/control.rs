@@ -141,9 +141,9 @@ impl<S: Source> Line<S> {
     pub(crate) fn token_for(&self, seat: usize, id: u64) -> CancellationToken {
         let token = CancellationToken::new();
         let mut state = self.state.lock();
-        let is_over = matches!(state.phase, Phase::Cancelling | Phase::Halted);
         let seat = &mut state.seats[seat];
-        let mut is_cancelled = is_over;
+        // An attempt that is over has no more to do, and its tasks can be told nothing later.
+        let mut is_cancelled = true;
         if seat.id == id && seat.entry.is_some() {
             // Copies of a context share their token.
             if let Some(earlier) = &seat.token {

@@ -24,6 +24,8 @@ mod entry;
 mod finish;
 mod meter;
 mod pace;
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+mod remote;
 mod room;
 mod source;
 mod state;

@@ -48,10 +48,12 @@ impl Pace {
 
     #[inline]
     pub(super) fn stamp_if_sampled(&self, number: u64) -> Option<Stamp> {
-        self.samples(number).then(|| {
-            let nanos = u64::try_from(self.epoch.elapsed().as_nanos()).unwrap_or(u64::MAX);
-            Stamp(NonZeroU64::MIN.saturating_add(nanos))
-        })
+        self.samples(number).then(|| self.stamp(Instant::now()))
+    }
+
+    pub(super) fn stamp(&self, time: Instant) -> Stamp {
+        let nanos = u64::try_from((time - self.epoch).as_nanos()).unwrap_or(u64::MAX);
+        Stamp(NonZeroU64::MIN.saturating_add(nanos))
     }
 
     pub(super) fn instant(&self, stamp: Stamp) -> Instant {
