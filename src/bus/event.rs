@@ -196,7 +196,15 @@ impl EventType {
 }
 
 pub(crate) fn encode<E: Event>(event: &E) -> Result<String, Error> {
-    let cause = match catch(|| serde_json::to_string(event)) {
+    let serialize = || {
+        let json = serde_json::to_string(event)?;
+        // serde_json writes NaN as null, which would come back as another value or as none.
+        if json.contains("null") {
+            event.serialize(super::finite::Check)?;
+        }
+        Ok::<_, serde_json::Error>(json)
+    };
+    let cause = match catch(serialize) {
         Ok(Ok(json)) => return Ok(json),
         Ok(Err(error)) => error.to_string(),
         Err(panic) => panic.message().to_owned(),

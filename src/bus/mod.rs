@@ -6,6 +6,7 @@ mod delivery;
 mod event;
 mod fan_out;
 mod filter;
+mod finite;
 mod json;
 mod memory;
 mod publish;

@@ -144,7 +144,7 @@ impl Pump {
         });
         let sql = format!(
             "SELECT (SELECT count(*) FROM sidework_workers WHERE expires_at <= {now}), paused, {} - {now}, {}
-             FROM sidework_subscribers s WHERE id {} ORDER BY id",
+             FROM sidework_subscribers s WHERE id {} ORDER BY s.id",
             order::next_due("s.id"),
             lowest.join(", "),
             (dialect.among)(&format!("SELECT value FROM {}", (dialect.list)("$1"))),

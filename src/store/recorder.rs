@@ -94,16 +94,16 @@ async fn record(
     for ((owner, verdict), ids) in alike {
         let args = [subscriber.into(), Lane::Claimed.into(), Arg::Ints(&ids), owner.into()];
         match verdict {
-            Verdict::Done => drop(
+            Verdict::Done => {
                 session
                     .execute(&format!("DELETE FROM sidework_deliveries WHERE {mine}"), &args)
-                    .await?,
-            ),
+                    .await?
+            }
             Verdict::Return => {
-                drop(session.execute(&format!("{} WHERE {mine}", give_back(0)), &args).await?)
+                session.execute(&format!("{} WHERE {mine}", give_back(0)), &args).await?
             }
             Verdict::Dead { attempts, error } => {
-                drop(bury(session, &mine, args, Some(*attempts), error).await?)
+                bury(session, &mine, args, Some(*attempts), error).await?
             }
             Verdict::Retry { attempts, delay } => {
                 let defer = format!(
@@ -113,9 +113,9 @@ async fn record(
                 );
                 let args =
                     [&args[..], &[i64::from(*attempts).into(), micros(*delay).into()]].concat();
-                session.execute(&defer, &args).await?;
+                session.execute(&defer, &args).await?
             }
-        }
+        };
     }
     order::pass_keys_on(session, subscriber, freed_keys).await
 }

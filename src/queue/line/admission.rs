@@ -50,9 +50,7 @@ impl<S: Source> Line<S> {
         patience: Patience,
     ) -> Result<Ticket<'_, S>, Refusal> {
         match (self.take_ticket(pool, false), patience) {
-            (Err(Refusal::Full), Some(patience))
-                if self.still_since(None).elapsed() >= patience =>
-            {
+            (Err(Refusal::Full), Some(patience)) if self.still_since().elapsed() >= patience => {
                 Err(Refusal::Stalled)
             }
             (ticket, _) => ticket,
@@ -79,13 +77,13 @@ impl<S: Source> Line<S> {
             (Producer::Outside, Some(patience)) => (patience, Refusal::Stalled),
             (Producer::Outside, None) => return waiter.await,
         };
-        let began = Instant::now();
-        let mut deadline = self.still_since(None) + patience;
+
+        let mut deadline = self.still_since() + patience;
         while deadline > Instant::now() {
             if let Ok(ticket) = tokio::time::timeout_at(deadline, &mut waiter).await {
                 return ticket;
             }
-            deadline = self.still_since(Some(began)) + patience;
+            deadline = self.still_since() + patience;
         }
         Err(refusal)
     }
@@ -140,29 +138,30 @@ impl<S: Source> Line<S> {
         }
     }
 
-    /// Since when the line has been full with nothing started. A caller that has waited knows
-    /// that it has been full all along.
-    fn still_since(&self, waiting_since: Option<Instant>) -> Instant {
+    /// Since when nothing has entered or left the line, which is full.
+    pub(super) fn still_since(&self) -> Instant {
         let mut state = self.state.lock();
-        if state.backlog.len() == 0 {
-            state.receive_all();
-        }
+        state.receive_all();
         match state.standstill {
             // All its room is held by publishers that wait for another line.
             _ if state.backlog.len() == 0 => Instant::now(),
             Some((started, since)) if started == state.started => since,
             _ => {
-                let moved =
-                    state.last_start.zip(waiting_since).map(|(start, wait)| start.max(wait));
-                let since = moved.unwrap_or_else(Instant::now);
+                let arrived = state.last_arrival.map(|stamp| self.pace.instant(stamp));
+                let left = if state.started == 0 { arrived } else { state.last_start };
+                // What was not timed may have happened just now.
+                let since = arrived
+                    .zip(left)
+                    .map_or_else(Instant::now, |(arrived, left)| arrived.max(left));
                 state.standstill = Some((state.started, since));
                 since
             }
         }
     }
 
+    /// Wakes whoever needs waking.
     #[inline(never)]
-    fn call_worker(&self) {
+    pub(super) fn visit(&self) {
         self.update(|_, _| ());
     }
 
@@ -186,6 +185,7 @@ impl<S: Source> Line<S> {
             // What is still in the channel was accepted earlier, and stays ahead.
             state.receive_all();
             state.counts.accepted += 1;
+            state.last_arrival = entry.ready_at;
             if entry.watch().is_some_and(|watch| watch.is_cancelled()) {
                 self.release(state, effects, entry.pool.take());
                 self.count_dismissal(state, Tally::Cancelled);
@@ -226,7 +226,7 @@ impl<S: Source> Ticket<'_, S> {
         fence(Ordering::SeqCst);
         if line.wants_wake.load(Ordering::Relaxed) && line.wants_wake.swap(false, Ordering::Relaxed)
         {
-            line.call_worker();
+            line.visit();
         }
         Ok(())
     }

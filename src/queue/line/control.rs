@@ -33,7 +33,7 @@ pub(crate) trait Control: Send + Sync {
     fn stats(&self) -> Stats;
     fn running_work(&self) -> Vec<RunningWork>;
     fn is_running(&self) -> bool;
-    /// Whether a producer has found it full, and it has not moved for `patience` since.
+    /// Whether it is full, and has not moved for `patience`.
     fn is_stalled(&self, patience: Duration) -> bool;
     fn set_paused(&self, paused: bool);
     /// Cancels the token of the running item with this id, if it still runs.
@@ -70,11 +70,8 @@ impl<S: Source> Control for Line<S> {
     }
 
     fn is_stalled(&self, patience: Duration) -> bool {
-        let state = self.state.lock();
-        self.room(Pool::Capacity).is_full()
-            && state.standstill.is_some_and(|(started, since)| {
-                started == state.started && since.elapsed() >= patience
-            })
+        let is_full = self.update(|_, _| self.room(Pool::Capacity).is_full());
+        is_full && self.still_since().elapsed() >= patience
     }
 
     fn set_paused(&self, paused: bool) {

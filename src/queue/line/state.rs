@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::backlog::Backlog;
-use super::pace::RateWindow;
+use super::pace::{RateWindow, Stamp};
 use super::room::Waiters;
 use super::{Entry, Line, Pool, Source, Timing, worker};
 use crate::config::Policy;
@@ -38,6 +38,8 @@ pub(super) struct State<T> {
     pub(super) backlog: Backlog<T>,
     /// Indexed by [`Pool`].
     pub(super) waiters: [Waiters; 2],
+    /// Producers that have been handed a ticket, and do not know yet.
+    pub(super) unwoken: Vec<Waker>,
     pub(super) rate: Option<RateWindow>,
 
     /// One for each worker so far. Workers are spawned as they are needed.
@@ -57,6 +59,8 @@ pub(super) struct State<T> {
 
     /// The time of the last start, if it was timed.
     pub(super) last_start: Option<Instant>,
+    /// When the newest item was accepted, if it was timed.
+    pub(super) last_arrival: Option<Stamp>,
     /// The time of the last start whose number was a multiple of the sampling step.
     pub(super) checkpoint: Option<Instant>,
     /// When the clock task will look at the items that a brisk line started without timing them.
@@ -134,8 +138,6 @@ pub(super) struct Effects {
     quiet: bool,
     /// The caller goes on to run an item.
     pub(super) runs_next: bool,
-    /// A woken task must not wait for the item that the caller runs next.
-    pub(super) urgent: bool,
 }
 
 #[derive(Default)]
@@ -146,6 +148,12 @@ pub(super) struct RareEffects {
 }
 
 impl Effects {
+    fn wake_producer(&mut self, waker: Waker) {
+        if let Some(earlier) = self.producer.replace(waker) {
+            self.rare().wakers.push(earlier);
+        }
+    }
+
     pub(super) fn rare(&mut self) -> &mut RareEffects {
         self.rare.get_or_insert_default()
     }
@@ -161,6 +169,8 @@ impl<T> State<T> {
             backlog: Backlog::default(),
             waiters: Default::default(),
             rate: policy.rate_limit.map(RateWindow::new),
+            unwoken: Vec::new(),
+            last_arrival: None,
             seats: Vec::new(),
             idle: Vec::new(),
             searching: 0,
@@ -192,6 +202,7 @@ impl<T> State<T> {
         let _ =
             pin!(tokio::task::unconstrained(batch)).poll(&mut Context::from_waker(Waker::noop()));
         self.counts.accepted += self.received.len() as u64;
+        self.last_arrival = self.received.last().and_then(|entry| entry.ready_at);
         self.backlog.extend_plain(self.received.drain(..));
     }
 
@@ -204,6 +215,7 @@ impl<T> State<T> {
 
     pub(super) fn take_in(&mut self, entry: Entry<T>) {
         self.counts.accepted += 1;
+        self.last_arrival = entry.ready_at;
         self.backlog.extend_plain(std::iter::once(entry));
     }
 
@@ -277,12 +289,14 @@ impl<S: Source> Line<S> {
         let Some(waker) = self.room(pool).give_back(&mut state.waiters[pool as usize]) else {
             return;
         };
-        if let Some(earlier) = effects.producer.replace(waker) {
-            effects.rare().wakers.push(earlier);
+        // On a brisk line, producers refill it in one go when the worker stops. Woken now, one would
+        // sit in the LIFO slot, where an item that turns out to be slow would keep it. Left here,
+        // it is woken by the clock's review at the latest.
+        if effects.runs_next && self.pace.is_brisk() {
+            state.unwoken.push(waker);
+        } else {
+            effects.wake_producer(waker);
         }
-        // Left in the LIFO slot, a producer refills the line in one go when the worker yields.
-        // That is the fastest way, but only if items are short.
-        effects.urgent |= !self.pace.is_brisk();
     }
 
     #[inline]
@@ -301,6 +315,9 @@ impl<S: Source> Line<S> {
         } else {
             self.stop_wanting_wake();
         }
+        if !state.unwoken.is_empty() && (!effects.runs_next || !self.pace.is_brisk()) {
+            state.unwoken.drain(..).for_each(|waker| effects.wake_producer(waker));
+        }
         if state.observed && state.running == 0 {
             state.observed = false;
             effects.quiet = true;
@@ -317,8 +334,9 @@ impl<S: Source> Line<S> {
 
     #[inline]
     fn apply(&self, effects: &mut Effects) {
-        let mut urgent = effects.urgent;
+        let mut urgent = false;
         if let Some(waker) = effects.producer.take() {
+            urgent = true;
             waker.wake();
         }
         if let Some(waker) = effects.worker.take() {

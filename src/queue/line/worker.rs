@@ -41,6 +41,8 @@ pub(super) struct Hands<S: Source> {
     launch: Option<S::Launch>,
     turn: Turn,
     repeatable: bool,
+    /// Producers wait to be woken when this worker gives its thread up.
+    owes_wakes: bool,
     origin: Option<Arc<Origin>>,
     /// When the item started, if it is timed.
     started_at: Option<Instant>,
@@ -78,6 +80,9 @@ pub(super) async fn run<S: Source>(line: Arc<Line<S>>, seat: usize, abort: Arc<A
         line.runtime.note_activity();
         slice.streak += 1;
         if hands.start(&line, &worker, &mut Context::from_waker(&waker)).is_pending() {
+            if hands.owes_wakes {
+                line.visit();
+            }
             suspend().await;
             let attempt = &mut hands.attempt;
             poll_fn(
@@ -117,6 +122,7 @@ impl<S: Source> Hands<S> {
             launch: None,
             turn: Turn { id: 0, attempt: 0, token: None },
             repeatable: false,
+            owes_wakes: false,
             origin: None,
             started_at: None,
         };
@@ -198,6 +204,7 @@ impl<S: Source> Line<S> {
         self.meter.waiting(pool, -1);
         self.meter.running(1);
         self.release(state, effects, pool);
+        hands.owes_wakes = !state.unwoken.is_empty();
         state.last_start = None;
         if self.pace.samples(state.started)
             || ready_at.is_some()
