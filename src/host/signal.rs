@@ -49,7 +49,7 @@ impl Signals {
                 let _ = ready.send(listened);
             })?;
             is_ready.recv().map_err(io::Error::other)??;
-            Ok(Self { received, _claim: os::Claim::new()? })
+            Ok(Self { received, _claim: os::Claim::new() })
         };
         listen().map_err(|error: io::Error| {
             Error::new(ErrorKind::Setup, format!("cannot listen for signals: {error}"))
@@ -74,9 +74,10 @@ async fn forward(mut listener: os::Listener, sender: &mpsc::Sender<()>) {
 mod os {
     use std::io;
     use std::sync::Arc;
-    use std::sync::atomic::{AtomicBool, Ordering};
+    use std::sync::atomic::AtomicBool;
 
     use parking_lot::Mutex;
+    use signal_hook::SigId;
     use signal_hook::consts::{SIGINT, SIGTERM};
     use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -92,11 +93,7 @@ mod os {
                 interrupt: signal(SignalKind::interrupt())?,
             };
             // An earlier run may have put the default effect back.
-            DEFAULT_EFFECT
-                .lock()
-                .is_on
-                .as_ref()
-                .inspect(|is_on| is_on.store(false, Ordering::SeqCst));
+            DEFAULT_EFFECT.lock().turn_off();
             Ok(listener)
         }
 
@@ -111,28 +108,40 @@ mod os {
     /// tokio's handlers stay for good, and would swallow every signal. So the default effect is
     /// imitated while no host runs.
     struct DefaultEffect {
-        is_on: Option<Arc<AtomicBool>>,
+        actions: Vec<SigId>,
         claims: usize,
     }
 
     static DEFAULT_EFFECT: Mutex<DefaultEffect> =
-        Mutex::new(DefaultEffect { is_on: None, claims: 0 });
+        Mutex::new(DefaultEffect { actions: Vec::new(), claims: 0 });
 
-    pub(super) struct Claim(Arc<AtomicBool>);
+    impl DefaultEffect {
+        /// Adds actions, and does not set a flag of lasting ones. The handler of the signal that
+        /// ended the run may still be under way on another thread, and would see such a flag.
+        fn turn_on(&mut self) {
+            for signal in [SIGTERM, SIGINT] {
+                let always = Arc::new(AtomicBool::new(true));
+                // Only the first handler of a signal can be refused, and tokio's came first.
+                self.actions
+                    .extend(signal_hook::flag::register_conditional_default(signal, always));
+            }
+        }
+
+        fn turn_off(&mut self) {
+            for action in self.actions.drain(..) {
+                signal_hook::low_level::unregister(action);
+            }
+        }
+    }
+
+    pub(super) struct Claim(());
 
     impl Claim {
-        pub(super) fn new() -> io::Result<Self> {
+        pub(super) fn new() -> Self {
             let mut effect = DEFAULT_EFFECT.lock();
-            if effect.is_on.is_none() {
-                let is_on = effect.is_on.insert(Arc::default());
-                for signal in [SIGTERM, SIGINT] {
-                    signal_hook::flag::register_conditional_default(signal, Arc::clone(is_on))?;
-                }
-            }
             effect.claims += 1;
-            let is_on = effect.is_on.clone().unwrap_or_default();
-            is_on.store(false, Ordering::SeqCst);
-            Ok(Self(is_on))
+            effect.turn_off();
+            Self(())
         }
     }
 
@@ -140,7 +149,9 @@ mod os {
         fn drop(&mut self) {
             let mut effect = DEFAULT_EFFECT.lock();
             effect.claims -= 1;
-            self.0.store(effect.claims == 0, Ordering::SeqCst);
+            if effect.claims == 0 {
+                effect.turn_on();
+            }
         }
     }
 }
@@ -177,8 +188,8 @@ mod os {
     pub(super) struct Claim;
 
     impl Claim {
-        pub(super) fn new() -> io::Result<Self> {
-            Ok(Self)
+        pub(super) fn new() -> Self {
+            Self
         }
     }
 }
