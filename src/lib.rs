@@ -7,6 +7,8 @@ mod host;
 #[cfg(doctest)]
 mod manual;
 mod queue;
+#[cfg(feature = "rabbitmq")]
+mod rabbitmq;
 mod schedule;
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 mod store;
@@ -19,8 +21,8 @@ pub use bus::{
     Publication, Replayed, Subscriber,
 };
 pub use config::{
-    BusConfig, Config, LogConfig, LogFormat, QueueConfig, RateLimit, Retry, Settings,
-    ShutdownConfig, StoreConfig,
+    BusConfig, Config, LogConfig, LogFormat, QueueConfig, QueueType, RabbitMqConfig, RateLimit,
+    Retry, Settings, ShutdownConfig, StoreConfig,
 };
 pub use error::{Error, ErrorKind};
 pub use host::{
@@ -28,6 +30,8 @@ pub use host::{
 };
 pub use queue::line::{Priority, RunningWork, Stats, Timing};
 pub use queue::{BackgroundTaskQueue, Enqueue, EnqueueError, Job, JobFailure, JobHandle, Queue};
+#[cfg(feature = "rabbitmq")]
+pub use rabbitmq::{ExchangeKind, Route};
 pub use schedule::Schedule;
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub use store::Connection;

@@ -62,7 +62,7 @@ impl Recorder {
         queue.pause();
         queue.line.open();
         let mut routes =
-            Routes::new(&config, &[], false, &runtime).expect("the defaults are valid");
+            Routes::new(&config, &[], false, [].into(), &runtime).expect("the defaults are valid");
         routes.recording = Some(Mutex::default());
         Self { queue, bus: Bus { routes: Arc::new(routes) }, dependencies: Dependencies::default() }
     }

@@ -28,7 +28,10 @@ pub(crate) struct Delivery {
 pub(crate) enum Payload {
     /// The published value, shared with the event's other deliveries.
     Shared(AnyEvent),
-    #[cfg_attr(not(any(feature = "sqlite", feature = "postgres")), allow(dead_code))]
+    #[cfg_attr(
+        not(any(feature = "sqlite", feature = "postgres", feature = "rabbitmq")),
+        allow(dead_code)
+    )]
     Remote(Arc<dyn Parcel>),
 }
 

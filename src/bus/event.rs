@@ -66,6 +66,15 @@ impl<E: Event> Publication<E> {
 
     placement_methods!();
 
+    /// On RabbitMQ: the routing key, which subscribers' [topics](crate::Settings::topics()) are
+    /// matched against.
+    #[cfg(feature = "rabbitmq")]
+    #[must_use]
+    pub fn topic(mut self, topic: impl AsRef<str>) -> Self {
+        self.placement.topic = Some(topic.as_ref().into());
+        self
+    }
+
     fn placement_mut(&mut self) -> &mut Placement {
         &mut self.placement
     }
@@ -88,16 +97,24 @@ impl EventId {
     pub(crate) fn new(time: Micros) -> Self {
         thread_local! {
             // Not fastrand's own generator, which an application may seed for its tests.
-            static RANDOM: RefCell<[fastrand::Rng; 2]> = {
-                let (one, other) = Uuid::new_v4().as_u64_pair();
-                RefCell::new([one, other].map(fastrand::Rng::with_seed))
+            static RANDOM: RefCell<fastrand::Rng> = {
+                let (high, low) = Uuid::new_v4().as_u64_pair();
+                RefCell::new(fastrand::Rng::with_seed(high ^ low))
             };
         }
-        let [high, low] = RANDOM.with_borrow_mut(|random| random.each_mut().map(|rng| rng.u64(..)));
-        let [bytes @ .., _, _, _, _, _, _] =
-            (u128::from(high) << 64 | u128::from(low)).to_be_bytes();
-        let millis = u64::try_from(time.0 / 1000).unwrap_or_default();
-        Self(uuid::Builder::from_unix_timestamp_millis(millis, &bytes).into_uuid())
+        // The 12 bits after the version hold the fraction of the millisecond (RFC 9562, method 3).
+        let micros = u64::try_from(time.0).unwrap_or_default();
+        let high = (micros / 1000) << 16 | 0x7000 | (micros % 1000 * 4096).div_ceil(1000);
+        let low = 1 << 63 | RANDOM.with_borrow_mut(|random| random.u64(..)) >> 2;
+        Self(Uuid::from_u64_pair(high, low))
+    }
+
+    /// The time in a version 7 id.
+    #[cfg(feature = "rabbitmq")]
+    pub(crate) fn time(self) -> Option<Micros> {
+        let high = self.0.as_u64_pair().0 as i64;
+        (self.0.get_version_num() == 7 && high >= 0)
+            .then(|| Micros((high >> 16) * 1000 + (high & 0xfff) * 1000 / 4096))
     }
 }
 

@@ -1,5 +1,6 @@
 //! The words for picking dead letters out.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
@@ -115,6 +116,20 @@ pub struct ErrorGroup {
     pub error: String,
     /// How many dead letters it has.
     pub count: u64,
+}
+
+impl ErrorGroup {
+    pub(crate) fn count<'a>(records: impl IntoIterator<Item = &'a FailureRecord>) -> Vec<Self> {
+        let mut counts = BTreeMap::new();
+        for record in records {
+            *counts.entry((record.subscriber.clone(), error_group(&record.error))).or_default() +=
+                1;
+        }
+        counts
+            .into_iter()
+            .map(|((subscriber, error), count)| Self { subscriber, error, count })
+            .collect()
+    }
 }
 
 pub(crate) fn error_group(error: &str) -> String {

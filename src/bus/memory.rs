@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use parking_lot::Mutex;
 
-use super::filter::error_group;
 use super::{Cursor, ErrorGroup, EventId, FailureRecord, Filter};
 
 /// The most that payloads and errors may take up in all.
@@ -88,13 +87,7 @@ impl MemoryLetters {
     }
 
     pub(super) fn groups(&self, filter: &Filter) -> Vec<ErrorGroup> {
-        let mut counts = BTreeMap::new();
-        for record in self.kept.lock().records.values().filter(|record| filter.matches(record)) {
-            *counts.entry((record.subscriber.clone(), error_group(&record.error))).or_default() +=
-                1;
-        }
-        let group = |((subscriber, error), count)| ErrorGroup { subscriber, error, count };
-        counts.into_iter().map(group).collect()
+        ErrorGroup::count(self.kept.lock().records.values().filter(|record| filter.matches(record)))
     }
 
     /// Oldest first.

@@ -11,7 +11,7 @@ use super::event::EventType;
 use super::memory::MemoryLetters;
 use super::subscriber::Subscription;
 use super::{Store, SubscriberLine};
-use crate::config::{BusConfig, Config, check_name};
+use crate::config::{BusConfig, Config, Policy, check_name};
 use crate::error::{Error, ErrorKind};
 use crate::queue::Runtime;
 use crate::queue::line::Line;
@@ -24,6 +24,9 @@ pub(crate) struct Routes {
     pub(super) topics: BTreeMap<&'static str, Topic>,
     /// Set before anything can publish.
     pub(crate) store: OnceLock<Arc<dyn Store>>,
+    /// With the names of the events that it carries.
+    pub(crate) broker: OnceLock<(BTreeSet<String>, Arc<dyn Store>)>,
+    brokered: BTreeSet<&'static str>,
     host: HostId,
     closed: AtomicBool,
     halted: AtomicBool,
@@ -46,9 +49,10 @@ impl Routes {
         config: &Config,
         subscriptions: &[Subscription],
         has_store: bool,
+        brokered: BTreeSet<&'static str>,
         runtime: &Arc<Runtime>,
     ) -> Result<Self, Error> {
-        let policies = check(config, subscriptions)?;
+        let policies = check(config, subscriptions, &brokered)?;
         let letters = Arc::new(MemoryLetters::new(config.bus.max_dead_letters));
         let (mut subscribers, mut topics) = (BTreeMap::new(), BTreeMap::new());
         for (Subscription { name, event, .. }, policy) in subscriptions.iter().zip(policies) {
@@ -56,7 +60,7 @@ impl Routes {
                 Line::new(name, policy, Deliveries::new(*event, Arc::clone(&letters)), runtime);
             let topic =
                 topics.entry(event.name).or_insert(Topic { event: *event, local: Vec::new() });
-            if line.policy.local || !has_store {
+            if line.policy.local || !(has_store || brokered.contains(event.name)) {
                 topic.local.push(Arc::clone(&line));
             }
             subscribers.insert(name.clone(), line);
@@ -67,6 +71,8 @@ impl Routes {
             letters,
             topics,
             store: OnceLock::new(),
+            broker: OnceLock::new(),
+            brokered,
             host: runtime.host,
             closed: AtomicBool::new(false),
             halted: AtomicBool::new(false),
@@ -85,12 +91,17 @@ impl Routes {
 
     /// The store or broker that an event goes through.
     #[inline]
-    pub(crate) fn remote_for(&self, _event: &str) -> Option<&Arc<dyn Store>> {
-        self.store.get()
+    pub(crate) fn remote_for(&self, event: &str) -> Option<&Arc<dyn Store>> {
+        self.broker_for(event).or_else(|| self.store.get())
+    }
+
+    #[inline]
+    pub(crate) fn broker_for(&self, event: &str) -> Option<&Arc<dyn Store>> {
+        self.broker.get().filter(|(events, _)| events.contains(event)).map(|(_, broker)| broker)
     }
 
     pub(crate) fn remotes(&self) -> impl Iterator<Item = &Arc<dyn Store>> + Send {
-        self.store.get().into_iter()
+        self.store.get().into_iter().chain(self.broker.get().map(|(_, broker)| broker))
     }
 
     /// The store or broker that feeds a subscriber.
@@ -98,9 +109,16 @@ impl Routes {
         self.remote_for(line.source.event.name).filter(|_| !line.policy.local)
     }
 
-    #[cfg(any(feature = "sqlite", feature = "postgres"))]
-    pub(crate) fn stored_lines(&self) -> Vec<SubscriberLine> {
-        self.subscribers.values().filter(|line| !line.policy.local).cloned().collect()
+    /// The subscribers that the broker feeds, or else those that the store does.
+    #[cfg_attr(
+        not(any(feature = "sqlite", feature = "postgres", feature = "rabbitmq")),
+        allow(dead_code)
+    )]
+    pub(crate) fn remote_lines(&self, on_broker: bool) -> Vec<SubscriberLine> {
+        let is_wanted = |line: &&SubscriberLine| {
+            !line.policy.local && self.brokered.contains(line.source.event.name) == on_broker
+        };
+        self.subscribers.values().filter(is_wanted).cloned().collect()
     }
 
     /// Refuses all but the follow-ups of running work.
@@ -146,7 +164,8 @@ impl Routes {
 fn check(
     config: &Config,
     subscriptions: &[Subscription],
-) -> Result<Vec<crate::config::Policy>, Error> {
+    brokered: &BTreeSet<&str>,
+) -> Result<Vec<Policy>, Error> {
     let (mut names, mut events) = (BTreeSet::new(), BTreeMap::new());
     for Subscription { name, event, .. } in subscriptions {
         check_name("subscriber", name)?;
@@ -170,5 +189,19 @@ fn check(
             format!("subscribers.{}: {unknown}", key.escape_debug()),
         ));
     }
-    subscriptions.iter().map(|each| config.subscriber_policy(&each.name, &each.settings)).collect()
+    let policy = |Subscription { name, event, settings, .. }: &Subscription| {
+        let policy = config.subscriber_policy(name, settings)?;
+        match policy
+            .settings
+            .broker_key()
+            .filter(|_| policy.local || !brokered.contains(event.name))
+        {
+            None => Ok(policy),
+            Some(key) => Err(Error::new(
+                ErrorKind::Config,
+                format!("subscribers.{name}.{key}: this subscriber is not on RabbitMQ"),
+            )),
+        }
+    };
+    subscriptions.iter().map(policy).collect()
 }

@@ -2,6 +2,7 @@
 
 mod load;
 mod log;
+mod rabbitmq;
 mod settings;
 mod validate;
 mod values;
@@ -15,6 +16,7 @@ use serde::Deserialize;
 
 use crate::error::Error;
 pub use log::{LogConfig, LogFormat};
+pub use rabbitmq::{QueueType, RabbitMqConfig};
 pub(crate) use settings::Policy;
 pub use settings::{RateLimit, Retry, Settings};
 pub(crate) use validate::{LONGEST, check_name};
@@ -39,6 +41,8 @@ pub struct Config {
     pub shutdown: ShutdownConfig,
     /// Where deliveries wait.
     pub store: StoreConfig,
+    /// The broker that events between services travel through.
+    pub rabbitmq: RabbitMqConfig,
     /// What [`LogConfig::init`] sets up.
     pub log: LogConfig,
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::validate::{Mistake, check_policy};
-use super::{Config, values};
+use super::{Config, QueueType, values};
 use crate::error::{Error, ErrorKind};
 
 /// The controls of one queue or subscriber: the same words in code and in `[queues.NAME]` or
@@ -59,6 +59,16 @@ pub struct Settings {
     /// See [`Settings::local()`].
     #[serde(deserialize_with = "values::some_flag")]
     pub local: Option<bool>,
+    /// See [`Settings::topics()`].
+    #[serde(deserialize_with = "values::some_list")]
+    pub topics: Option<Vec<String>>,
+    /// See [`Settings::every_replica()`].
+    #[serde(deserialize_with = "values::some_flag")]
+    pub every_replica: Option<bool>,
+    /// See [`Settings::queue_name()`].
+    pub queue_name: Option<String>,
+    /// See [`Settings::queue_type()`].
+    pub queue_type: Option<QueueType>,
 }
 
 impl Settings {
@@ -130,6 +140,42 @@ impl Settings {
         Self { local: Some(local), ..self }
     }
 
+    /// On RabbitMQ: takes only the events whose topic matches one of these patterns, in which `*`
+    /// stands for one word and `#` for any number. Default: all.
+    #[must_use]
+    pub fn topics(self, patterns: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self { topics: Some(patterns.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// On RabbitMQ: gives every running process a copy of each event, for example to clear a cache.
+    #[must_use]
+    pub fn every_replica(self, every_replica: bool) -> Self {
+        Self { every_replica: Some(every_replica), ..self }
+    }
+
+    /// On RabbitMQ: the queue's whole name, for taking over one that another program declared.
+    #[must_use]
+    pub fn queue_name(self, name: impl Into<String>) -> Self {
+        Self { queue_name: Some(name.into()), ..self }
+    }
+
+    /// On RabbitMQ: the queue's type, in place of `rabbitmq.queue_type`.
+    #[must_use]
+    pub fn queue_type(self, queue_type: QueueType) -> Self {
+        Self { queue_type: Some(queue_type), ..self }
+    }
+
+    /// A key that is set, and means something only on a broker.
+    pub(crate) fn broker_key(&self) -> Option<&'static str> {
+        let keys = [
+            ("topics", self.topics.is_some()),
+            ("every_replica", self.every_replica == Some(true)),
+            ("queue_name", self.queue_name.is_some()),
+            ("queue_type", self.queue_type.is_some()),
+        ];
+        keys.into_iter().find_map(|(key, is_set)| is_set.then_some(key))
+    }
+
     fn or(&self, other: &Self) -> Self {
         Self {
             capacity: self.capacity.or(other.capacity),
@@ -143,6 +189,10 @@ impl Settings {
             rate_limit: self.rate_limit.or(other.rate_limit),
             slow_after: self.slow_after.or(other.slow_after),
             local: self.local.or(other.local),
+            topics: self.topics.clone().or_else(|| other.topics.clone()),
+            every_replica: self.every_replica.or(other.every_replica),
+            queue_name: self.queue_name.clone().or_else(|| other.queue_name.clone()),
+            queue_type: self.queue_type.or(other.queue_type),
         }
     }
 
@@ -162,6 +212,7 @@ impl Settings {
             rate_limit: self.rate_limit,
             slow_after: self.slow_after.unwrap_or(Duration::from_secs(60)),
             local: self.local.unwrap_or(false),
+            settings: self.clone(),
         }
     }
 }
@@ -229,11 +280,19 @@ pub(crate) struct Policy {
     pub(crate) rate_limit: Option<RateLimit>,
     pub(crate) slow_after: Duration,
     pub(crate) local: bool,
+    /// What was set, with the gaps still open.
+    pub(crate) settings: Settings,
 }
 
 impl Config {
     pub(crate) fn queue_policy(&self, name: &str, in_code: &Settings) -> Result<Policy, Error> {
         let settings = overridden(self.queues.iter(), name, in_code);
+        if let Some(key) = settings.broker_key().or(settings.local.map(|_| "local")) {
+            return Err(Error::new(
+                ErrorKind::Config,
+                format!("queues.{name}.{key}: only a subscriber has this setting"),
+            ));
+        }
         let queue = &self.queue;
         checked("queues", name, settings.resolve(queue.capacity, queue.workers, queue.max_deferred))
     }

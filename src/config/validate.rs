@@ -45,6 +45,7 @@ impl Config {
             }
         }
         self.log.filter()?;
+        self.rabbitmq.validate()?;
         self.check_store()
     }
 
@@ -109,7 +110,7 @@ fn wait(key: &str, value: Duration) -> Result<(), Mistake> {
     require(value <= LONGEST, key, "expected at most 100 years")
 }
 
-fn period(key: &str, value: Duration) -> Result<(), Mistake> {
+pub(super) fn period(key: &str, value: Duration) -> Result<(), Mistake> {
     require(!value.is_zero(), key, "expected a duration above zero")?;
     wait(key, value)
 }

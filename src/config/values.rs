@@ -57,3 +57,17 @@ pub(super) fn some_duration<'de, D: Deserializer<'de>>(
 pub(super) fn some_flag<'de, D: Deserializer<'de>>(input: D) -> Result<Option<bool>, D::Error> {
     flag(input).map(Some)
 }
+
+/// A list, or one string with commas in it.
+pub(super) fn some_list<'de, D: Deserializer<'de>>(
+    input: D,
+) -> Result<Option<Vec<String>>, D::Error> {
+    match Value::deserialize(input)? {
+        Value::String(text) => {
+            Ok(Some(text.split(',').map(|item| item.trim().to_owned()).collect()))
+        }
+        list => Vec::deserialize(list)
+            .map(Some)
+            .map_err(|_| Error::custom("expected a list of strings")),
+    }
+}

@@ -199,6 +199,14 @@ impl Builder {
         self
     }
 
+    /// Makes an event type travel through RabbitMQ, under a type name or a whole
+    /// [`Route`](crate::Route). Other event types stay where they were.
+    #[cfg(feature = "rabbitmq")]
+    pub fn rabbitmq<E: Event>(mut self, route: impl Into<crate::Route>) -> Self {
+        self.remotes.routes.push((E::NAME, route.into()));
+        self
+    }
+
     /// Starts the host, and touches no signals. End it with [`Host::shutdown`].
     ///
     /// # Errors

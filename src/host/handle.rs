@@ -134,7 +134,7 @@ impl Handle {
     /// Starts no more work of a queue, subscriber or schedule until it is resumed. Running work goes
     /// on, and new work is accepted while there is room. Shutdown does not wait for paused work.
     ///
-    /// A subscriber in a SQL store is paused in every process, and stays so across restarts.
+    /// A subscriber on a store or broker is paused in every process, and stays so across restarts.
     ///
     /// # Errors
     ///

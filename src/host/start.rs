@@ -30,6 +30,7 @@ pub(super) async fn start(builder: Builder) -> Result<Host, Error> {
     let config = config.map_or_else(Config::from_env, Ok)?;
     config.validate()?;
     subscriptions.extend(Registration::discover(&discover)?);
+    subscriptions.extend(remotes.outbox_relay(&config));
     let queues = queue_policies(&config, queues)?;
     if let Some(Subscription { name, .. }) =
         subscriptions.iter().find(|each| queues.iter().any(|(queue, _)| *queue == each.name))
@@ -47,6 +48,7 @@ pub(super) async fn start(builder: Builder) -> Result<Host, Error> {
             &config,
             &subscriptions,
             remotes.has_store(&config),
+            remotes.brokered(&config)?,
             &runtime,
         )?),
     };
@@ -64,7 +66,7 @@ pub(super) async fn start(builder: Builder) -> Result<Host, Error> {
     };
     let tickers = schedules.into_iter().map(ticker).collect::<Result<Vec<_>, _>>()?;
 
-    remotes.open(&config, &parts).await?;
+    remotes.open(&config, &parts.bus.routes).await?;
     let mut dependencies = Dependencies::default();
     providers.into_iter().try_for_each(|provide| provide(&host, &mut dependencies))?;
     let dependencies = Arc::new(dependencies);

@@ -40,7 +40,8 @@ connections!("sqlite": sqlx::SqliteConnection => |this| this, sqlx::Transaction<
 impl Bus {
     /// Publishes an event as part of the caller's transaction: it is delivered only if that commits.
     ///
-    /// The transaction must be on the store's database.
+    /// The transaction must be on the store's database. For an event that travels through RabbitMQ
+    /// this is an outbox: after the commit it reaches the broker at least once.
     ///
     /// # Errors
     ///
@@ -71,6 +72,15 @@ impl Bus {
             ));
         };
         let message = self.message_for_transaction(&event, placement)?;
+        #[cfg(feature = "rabbitmq")]
+        let message = match self
+            .routes
+            .broker_for(E::NAME)
+            .and_then(|broker| (&**broker as &dyn Any).downcast_ref())
+        {
+            Some(broker) => crate::rabbitmq::Broker::wrap_for_outbox(broker, message)?,
+            None => message,
+        };
         insert::check(&message)?;
         let fate = insert::store(driver, &[&message])
             .await

@@ -76,7 +76,10 @@ impl Failure {
 pub(crate) enum Interrupt {
     Shutdown,
     Request,
-    #[cfg_attr(not(any(feature = "sqlite", feature = "postgres")), allow(dead_code))]
+    #[cfg_attr(
+        not(any(feature = "sqlite", feature = "postgres", feature = "rabbitmq")),
+        allow(dead_code)
+    )]
     LostLease,
     Timeout(Duration),
 }

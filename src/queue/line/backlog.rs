@@ -171,7 +171,7 @@ impl<T> Backlog<T> {
     }
 
     /// Takes out the ready items that `matches` picks. They must have no key.
-    #[cfg(any(feature = "sqlite", feature = "postgres"))]
+    #[cfg(any(feature = "sqlite", feature = "postgres", feature = "rabbitmq"))]
     pub(super) fn remove_ready(&mut self, matches: impl Fn(&T) -> bool) -> Vec<Entry<T>> {
         let mut removed = Vec::new();
         for level in &mut self.ready {

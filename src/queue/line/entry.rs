@@ -54,6 +54,9 @@ pub(crate) struct Placement {
     pub(crate) key: Option<Arc<str>>,
     pub(crate) unique: Option<Arc<str>>,
     pub(crate) priority: Priority,
+    /// For a broker. A line ignores it.
+    #[cfg(feature = "rabbitmq")]
+    pub(crate) topic: Option<Arc<str>>,
 }
 
 impl Placement {

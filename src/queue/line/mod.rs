@@ -24,7 +24,7 @@ mod entry;
 mod finish;
 mod meter;
 mod pace;
-#[cfg(any(feature = "sqlite", feature = "postgres"))]
+#[cfg(any(feature = "sqlite", feature = "postgres", feature = "rabbitmq"))]
 mod remote;
 mod room;
 mod source;

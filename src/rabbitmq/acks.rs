@@ -1,0 +1,47 @@
+//! Acknowledging many messages at once, but never one that is still being handled.
+
+use std::collections::BTreeSet;
+
+use futures_util::future::try_join_all;
+use lapin::Channel;
+use lapin::options::{BasicAckOptions, BasicNackOptions};
+
+/// The delivery tags of one channel. They die with it, so none is ever stale.
+#[derive(Default)]
+pub(super) struct Acks {
+    open: BTreeSet<u64>,
+    done: Vec<u64>,
+    returned: Vec<u64>,
+}
+
+impl Acks {
+    pub(super) fn open(&mut self, tag: u64) {
+        self.open.insert(tag);
+    }
+
+    pub(super) fn done(&mut self, tag: u64) {
+        self.open.remove(&tag);
+        self.done.push(tag);
+    }
+
+    pub(super) fn give_back(&mut self, tag: u64) {
+        self.open.remove(&tag);
+        self.returned.push(tag);
+    }
+
+    pub(super) async fn send(&mut self, channel: &Channel) -> lapin::Result<()> {
+        // First, or the acknowledgement of everything up to a later tag would cover these too.
+        let requeue = BasicNackOptions { multiple: false, requeue: true };
+        try_join_all(self.returned.drain(..).map(|tag| channel.basic_nack(tag, requeue))).await?;
+
+        let oldest_open = self.open.first().copied().unwrap_or(u64::MAX);
+        let up_to = self.done.iter().copied().filter(|&tag| tag < oldest_open).max();
+        let single = self.done.drain(..).filter(|&tag| tag > oldest_open).map(|tag| (tag, false));
+        let acks = up_to.map(|tag| (tag, true)).into_iter().chain(single);
+        try_join_all(
+            acks.map(|(tag, multiple)| channel.basic_ack(tag, BasicAckOptions { multiple })),
+        )
+        .await
+        .map(drop)
+    }
+}
