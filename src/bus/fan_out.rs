@@ -80,9 +80,11 @@ impl<'a> Reservation<'a> {
                 Seat::Stalled => line.settle_unstarted(entry, &Outcome::TurnedAway),
                 Seat::Held(ticket) => match ticket.push(entry).map_err(|refused| *refused) {
                     Ok(()) => {}
-                    Err((Refusal::Duplicate, _)) => continue,
+                    Err((Refusal::Duplicate, ..)) => continue,
                     // Halted since the reservation. Others may have the event, so this one gets a record.
-                    Err((_, entry)) => line.settle_unstarted(entry, &Outcome::NeverStarted),
+                    Err((_, entry, _ticket)) => {
+                        line.settle_unstarted(entry, &Outcome::NeverStarted)
+                    }
                 },
             }
             taken += 1;

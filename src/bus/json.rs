@@ -125,6 +125,11 @@ impl Request {
         }
         let text = text.trim_start_matches('\u{feff}').trim();
         let json = record_in_log_line(text).unwrap_or(Cow::Borrowed(text));
+        if json.contains('\n') && !json.starts_with(['{', '[']) {
+            return Err(invalid(
+                "not valid JSON for one record; publish the lines of a log one at a time",
+            ));
+        }
         if json.starts_with('[') {
             return Err(invalid("not a valid record: expected one JSON object, found an array"));
         }
@@ -167,17 +172,30 @@ pub(super) fn record_in_log_line(line: &str) -> Option<Cow<'_, str>> {
     if line.starts_with('"') {
         return serde_json::from_str(line).ok().map(Cow::Owned);
     }
-    if line.starts_with('{') {
-        let line: JsonLine = serde_json::from_str(line).ok()?;
+    let in_json_log = |json: &str| {
+        let line: JsonLine = serde_json::from_str(json).ok()?;
         let message = line.fields.and_then(|fields| fields.message).or(line.message)?;
-        return (line.target? == TARGET).then_some(Cow::Owned(message));
+        (line.target? == TARGET).then_some(Cow::Owned(message))
+    };
+    if line.starts_with('{') {
+        return in_json_log(line);
+    }
+    // Of several lines, only the last would be found, and the others passed over in silence.
+    if line.contains('\n') {
+        return None;
+    }
+    // `docker compose logs` and the like put a prefix before each line.
+    if let Some(record) = line.find('{').and_then(|start| in_json_log(&line[start..])) {
+        return Some(record);
     }
     // Span fields come first, and may quote anything. Only the real record reaches the line's end.
     const MOST_TRIES: usize = 8;
-    let mut candidates = line.match_indices(TARGET).take(MOST_TRIES).filter_map(|(at, _)| {
-        let rest = &line[at..];
-        Some(&rest[rest.find("{\"v\":")?..])
-    });
+    let after_level = &line[line.find("ERROR")?..];
+    let mut candidates =
+        after_level.match_indices(TARGET).take(MOST_TRIES).filter_map(|(at, _)| {
+            let rest = &after_level[at..];
+            Some(&rest[rest.find("{\"v\":")?..])
+        });
     let first = candidates.clone().next()?;
     let whole = candidates.find(|json| serde_json::from_str::<&RawValue>(json).is_ok());
     Some(Cow::Borrowed(whole.unwrap_or(first)))

@@ -76,7 +76,9 @@ impl Merged {
                 })
             }
             // serde would take a list for a table, and fill in its keys by position.
-            Value::Array(_) => {
+            Value::Array(_)
+                if !path.last().is_some_and(|key| key.eq_ignore_ascii_case("topics")) =>
+            {
                 let key = path.join(".");
                 let allowed = "expected a single value or a table, not a list";
                 Err(problem(source, &format!("{}: {allowed}", key.escape_debug())))

@@ -242,7 +242,8 @@ impl Parts {
     }
 
     fn line(&self, name: &str) -> Result<&dyn Control, Error> {
-        let line = self.lines().find(|line| line.name() == name);
+        let exact = self.lines().find(|line| line.name() == name);
+        let line = exact.or_else(|| self.lines().find(|line| Config::same_name(line.name(), name)));
         line.ok_or_else(|| {
             Error::unknown("queue or subscriber", name, self.lines().map(Control::name))
         })

@@ -49,8 +49,10 @@ pub(super) async fn conduct(parts: &Parts, mut services: Services) -> ShutdownRe
     // Step 5.
     services.abort();
     parts.halt();
-    let _ =
-        timeout(ABORT_GRACE, async { tokio::join!(services.ended(), parts.runtime.join()) }).await;
+    // A publisher that already held its room may still be recording what it could not deliver.
+    let settled =
+        async { tokio::join!(services.ended(), parts.runtime.join(), parts.quiet(Quiet::Drained)) };
+    let _ = timeout(ABORT_GRACE, settled).await;
 
     // Step 6.
     super::remote::close(parts).await;

@@ -196,7 +196,7 @@ impl Queue {
         }
         let entry = Entry::new(QueuedJob { task: Some(task), place }, controls, Origin::capture());
         ticket.push(entry).map_err(|refused| {
-            let (refusal, entry) = *refused;
+            let (refusal, entry, _ticket) = *refused;
             let task = entry.item.task.expect("a refused job has not started");
             let job = Job::from_parts(task, place, entry.controls);
             EnqueueError::new(self.line.refusal_error(refusal), job)

@@ -169,3 +169,26 @@ async fn a_sensitive_payload_stays_out_of_the_log_and_replays_from_the_dead_lett
     assert_eq!((seen.all(), report.undone.len()), (vec!["hunter2".to_owned(); 2], 1));
     assert!(!format!("{} {record:?} {report:?}", logs.all()).contains("hunter2"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn two_log_lines_at_once_are_refused_and_neither_is_replayed() {
+    let (logs, ran) = (Logs::text(), Seen::new());
+    let host = start_with(&Gate::default(), &ran).await;
+    host.bus().publish(user()).await.unwrap();
+    tokio::time::sleep(secs(1)).await;
+    let line = logs.one(&["ERROR"]);
+    let error = host.bus().publish_json(&format!("{line}\n{line}")).await.unwrap_err();
+    assert!(error.to_string().contains("one at a time"), "{error}");
+    tokio::time::sleep(secs(1)).await;
+    assert_eq!(ran.count(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_line_of_the_json_log_replays_from_behind_a_prefix() {
+    let (logs, ran) = (Logs::json(), Seen::new());
+    let host = start_with(&Gate::default(), &ran).await;
+    let id = host.bus().publish(user()).await.unwrap();
+    tokio::time::sleep(secs(1)).await;
+    let line = format!("web-1  | {}", logs.one(&["ERROR"]));
+    assert_eq!(host.bus().publish_json(&line).await.unwrap(), id);
+}

@@ -32,8 +32,9 @@ pub(crate) enum Refusal {
 /// How long a full line may stand still before a producer gives up on it. `None` is for ever.
 pub(crate) type Patience = Option<Duration>;
 
+/// The ticket comes back too: shutdown waits for it, and so for whatever is done about the entry.
 /// Boxed, so that a push which succeeds returns one word.
-type Refused<T> = Box<(Refusal, Entry<T>)>;
+type Refused<'a, S> = Box<(Refusal, Entry<<S as Source>::Item>, Ticket<'a, S>)>;
 
 /// Room for one item. Dropping it gives the room back.
 pub(crate) struct Ticket<'a, S: Source> {
@@ -170,17 +171,16 @@ impl<S: Source> Line<S> {
     }
 
     /// Work that has to wait its turn goes straight to the backlog.
-    fn place(&self, mut entry: Entry<S::Item>) -> Result<(), Refused<S::Item>> {
+    fn place(&self, mut entry: Entry<S::Item>) -> Result<(), (Refusal, Entry<S::Item>)> {
         let due = entry.controls.as_ref().and_then(|controls| controls.placement.due);
         let due = due.map(|due| Instant::now() + due.remaining());
         let cancelled = self.update(|state, effects| {
             let is_duplicate = entry.unique().is_some_and(|key| state.backlog.holds_unique(key));
             if state.phase == Phase::Halted || is_duplicate {
-                self.release(state, effects, entry.pool.take());
-                return Err(Box::new((
+                return Err((
                     if is_duplicate { Refusal::Duplicate } else { Refusal::Closed },
                     entry,
-                )));
+                ));
             }
             // What is still in the channel was accepted earlier, and stays ahead.
             state.receive_all();
@@ -205,22 +205,23 @@ impl<S: Source> Line<S> {
     }
 }
 
-impl<S: Source> Ticket<'_, S> {
+impl<'a, S: Source> Ticket<'a, S> {
     /// Accepts the entry, or hands it back.
     #[inline]
-    pub(crate) fn push(self, mut entry: Entry<S::Item>) -> Result<(), Refused<S::Item>> {
+    pub(crate) fn push(self, mut entry: Entry<S::Item>) -> Result<(), Refused<'a, S>> {
         let Self { line, pool, number } = self;
         std::mem::forget(self);
         entry.pool = Some(pool);
         entry.ready_at = line.pace.stamp_if_sampled(number);
+        let refuse = |(refusal, entry)| Box::new((refusal, entry, Self { line, pool, number }));
         if !entry.is_plain() {
-            return line.place(entry);
+            return line.place(entry).map_err(refuse);
         }
         line.meter.waiting(entry.pool, 1);
         // The channel holds as many items as there are tickets, so only halting can refuse this.
         if let Err(refused) = line.sender.try_send(entry) {
             line.meter.waiting(Some(pool), -1);
-            return Err(Box::new((Refusal::Closed, refused.into_inner())));
+            return Err(refuse((Refusal::Closed, refused.into_inner())));
         }
         // Pairs with the fence in `dispatch`: either it sees this item, or this sees its flag.
         fence(Ordering::SeqCst);

@@ -205,7 +205,8 @@ impl<S: Source> Line<S> {
             state.backlog.has_ready() || (until != Quiet::Drained && state.backlog.len() > 0);
         let is_busy = state.running > 0
             || state.dismissing > 0
-            || (state.phase == Phase::Open && (is_pushing || (has_work && !state.paused)));
+            || (is_pushing && state.phase != Phase::Cancelling)
+            || (has_work && state.phase == Phase::Open && !state.paused);
         state.observed |= is_busy;
         (!is_busy).then_some(state.counts.accepted + state.started)
     }
@@ -243,12 +244,13 @@ impl<S: Source> Line<S> {
             self.meter.running(-1);
         }
         state.running = 0;
-        left.extend(std::mem::take(&mut state.backlog).into_entries().map(|entry| {
+        for mut entry in std::mem::take(&mut state.backlog).into_entries() {
             self.meter.waiting(entry.pool, -1);
+            self.release(state, effects, entry.pool.take());
             let outcome =
                 entry.last_failure().cloned().map_or(Outcome::NeverStarted, Outcome::NeverRetried);
-            (entry, outcome)
-        }));
+            left.push((entry, outcome));
+        }
         left.iter().for_each(|(_, outcome)| self.count(state, outcome.tally()));
         Some(left)
     }

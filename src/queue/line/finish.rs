@@ -136,6 +136,7 @@ impl<S: Source> Line<S> {
 
         let (ended, next) = self.update(|state, effects| {
             if state.phase == Phase::Halted {
+                self.release(state, effects, entry.pool.take());
                 return (Some(entry), Next::Exit);
             }
             if matches!(outcome, Outcome::Retry(..)) {

@@ -12,7 +12,8 @@
 //!    channel is read in batches.
 //! 3. When the lock is released and a worker is free, either some worker is searching, or nothing
 //!    can start and `wants_wake` tells the next producer to call one.
-//! 4. No code of the application runs under the lock: no closure, destructor, waker or log line.
+//! 4. No code of the application runs under the lock: no closure, destructor or log line. No
+//!    task is woken there either.
 //! 5. A worker that has woken a task pushes it out of tokio's LIFO slot before it runs an item,
 //!    since other threads cannot steal from there and the item may hold this thread for long.
 

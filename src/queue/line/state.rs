@@ -121,9 +121,12 @@ impl<T> Seat<T> {
         }
     }
 
-    /// Cancels the token of the item that runs. The first reason stands.
+    /// Cancels the token of the item that runs. The first reason stands, but a timeout, which
+    /// would lead to a retry, gives way to a request.
     pub(super) fn interrupt(&mut self, reason: Interrupt, effects: &mut Effects) {
-        self.interrupt.get_or_insert(reason);
+        if self.interrupt.is_none() || (reason == Interrupt::Request && self.timed_out) {
+            self.interrupt = Some(reason);
+        }
         effects.rare().tokens.extend(self.token.clone());
     }
 }
