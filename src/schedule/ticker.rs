@@ -58,8 +58,7 @@ impl Ticker {
         let mut is_starting = true;
         loop {
             // The store reports its own outages.
-            let wait =
-                self.step_in_fleet(calendar, is_starting).await.inspect(|_| is_starting = false);
+            let wait = self.step_in_fleet(calendar, &mut is_starting).await;
             tokio::time::sleep(wait.unwrap_or(Duration::from_secs(1)).min(LONGEST_SLEEP)).await;
         }
     }
@@ -68,13 +67,19 @@ impl Ticker {
     async fn step_in_fleet(
         &self,
         calendar: &dyn Calendar,
-        is_starting: bool,
+        is_starting: &mut bool,
     ) -> Result<Duration, Error> {
         let state = calendar.read_tick(&self.message(Micros::now())).await?;
         let (rule, now) = (self.schedule.to_string(), SystemTime::from(state.now));
-        // Only at start, or the two builds of a rolling deploy would keep resetting each other's rule.
-        let is_new_rule = is_starting && state.rule.as_ref() != Some(&rule);
-        let stored = state.next.filter(|_| !is_new_rule);
+        let is_own_rule = state.rule.as_ref() == Some(&rule);
+        *is_starting &= !is_own_rule;
+        // A process sets its rule at start. Later it only brings a tick forward: the two builds of a
+        // rolling deploy must not keep resetting each other, nor the one that leaves delay the other.
+        let holds = |tick: &Micros| {
+            let is_sooner = |own: SystemTime| Micros::from(own) < *tick;
+            is_own_rule || !(*is_starting || self.schedule.next_after(now).is_ok_and(is_sooner))
+        };
+        let stored = state.next.filter(holds);
         let to = match stored.map(SystemTime::from) {
             Some(tick) if tick > now => {
                 *self.next.lock() = tick;

@@ -8,12 +8,20 @@ use tokio::sync::MutexGuard;
 use tokio::time::{Instant, timeout_at};
 
 use super::driver::{Arg, Database, Dialect, Driver, Row, SqlResult};
+use super::insert;
 use super::lane::Lane;
 use crate::bus::{Fate, Message};
 use crate::error::{Error, ErrorKind};
 
 const MOST_IDLE: usize = 4;
 const BUSY_PAUSE: Duration = Duration::from_millis(1);
+
+// The locks of `Session::lock` that are not a subscriber's, whose ids begin at 1.
+pub(super) const MIGRATION_LOCK: i64 = 0;
+pub(super) const RECOVERY_LOCK: i64 = -1;
+/// Held to add, revive or retire a subscriber, and to rely on none being retired.
+pub(super) const REGISTRATION_LOCK: i64 = -2;
+pub(super) const UNIQUE_LOCK: i64 = -3;
 
 pub(super) struct Connections {
     pub(super) database: Box<dyn Database>,
@@ -115,9 +123,7 @@ impl Connections {
             Access::ReadTransaction => self.dialect.begin_read,
             Access::WriteTransaction => self.dialect.begin_write,
         };
-        session.script(begin).await?;
-        session.in_transaction = true;
-        Ok(session)
+        session.begin(begin).await.map(|()| session)
     }
 
     /// One statement that reads.
@@ -159,6 +165,10 @@ impl Connections {
 }
 
 impl Session<'_> {
+    async fn begin(&mut self, begin: &str) -> SqlResult<()> {
+        self.script(begin).await.map(|()| self.in_transaction = true)
+    }
+
     pub(super) async fn script(&mut self, sql: &str) -> SqlResult<()> {
         call!(self, |driver| driver.script(sql))
     }
@@ -184,9 +194,17 @@ impl Session<'_> {
         call!(self, |driver| driver.line_up(subscriber, from, ids, set))
     }
 
-    /// Stores messages that [`super::insert::runs`] has put together.
+    /// Stores messages that [`insert::runs`] has put together.
     pub(super) async fn store(&mut self, run: &[&Message]) -> SqlResult<Fate> {
-        call!(self, |driver| super::insert::store(driver, run))
+        let fate = call!(self, |driver| insert::deliver(driver, run))?;
+        if insert::is_to_keep(run, fate) {
+            // It takes several statements, which must not commit, or be repeated, one by one.
+            if !self.in_transaction {
+                self.begin(self.dialect.begin_write).await?;
+            }
+            call!(self, |driver| insert::keep_unheard(driver, run))?;
+        }
+        Ok(fate)
     }
 
     /// Takes a lock until the transaction ends: that of a subscriber's id, or another below 1.

@@ -193,7 +193,7 @@ pub(super) fn controls_of(message: &Message) -> Controls<'_> {
     // A delay is added to the database's clock; a time is compared with it.
     let (delay, due_at) = match placement.due {
         None => (None, None),
-        Some(Due::At(time)) => (None, Some(crate::bus::Micros::from(time).0)),
+        Some(Due::At(time)) => (None, Some(crate::bus::Micros::from(time).0.max(0))),
         Some(due @ Due::After(_)) => (Some(super::micros(due.remaining())), None),
     };
     let (lane, priority) = (Lane::first_of(placement), Lane::of_priority(placement.priority));

@@ -215,6 +215,26 @@ impl Feed {
 }
 
 impl FeedState {
+    /// The results to record next.
+    pub(super) fn take_results(&mut self) -> Vec<(Receipt, Verdict)> {
+        let mut results = std::mem::take(&mut self.results);
+        if results.iter().any(|(_, verdict)| *verdict == Verdict::Return) {
+            // A return may have committed although its answer was lost. If this process has claimed
+            // the row again since, a second return would free a delivery that runs.
+            let mut held = Vec::from_iter(self.held.iter().copied());
+            held.sort_unstable();
+            for pair in held.windows(2).filter(|pair| pair[0].0 == pair[1].0) {
+                let is_outdated = |(receipt, verdict): &mut (Receipt, Verdict)| {
+                    (receipt.row, receipt.claim) == pair[0] && *verdict == Verdict::Return
+                };
+                if results.extract_if(.., is_outdated).count() > 0 {
+                    self.held.remove(&pair[0]);
+                }
+            }
+        }
+        results
+    }
+
     fn ahead(&self) -> usize {
         self.ended[0].max(self.ended[1]).min(2 * LARGEST_CLAIM)
     }

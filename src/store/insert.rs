@@ -14,7 +14,7 @@ const MOST_BYTES: usize = 16 << 20;
 /// Refuses what the database would, before it can fail a statement that others share.
 pub(super) fn check(message: &Message) -> Result<(), Error> {
     let mut keys = [&message.placement.key, &message.placement.unique].into_iter().flatten();
-    if keys.any(|key| key.len() > LONGEST_KEY || key.contains('\0')) {
+    if keys.any(|key| key.len() > LONGEST_KEY || !super::can_be_stored(key)) {
         let rule = format!("a key in a store may have at most {LONGEST_KEY} bytes, and no NUL");
         return Err(Error::new(ErrorKind::Invalid, rule));
     }
@@ -57,8 +57,21 @@ fn can_share(one: &Message, other: &Message) -> bool {
             == (&other.event, &other.subscriber, other.keep_unheard)
 }
 
-/// Stores one run. It may be repeated after a failure of its first statement.
+/// Stores one run, inside a transaction.
 pub(super) async fn store(driver: &mut dyn Driver, run: &[&Message]) -> SqlResult<Fate> {
+    let fate = deliver(driver, run).await?;
+    if is_to_keep(run, fate) {
+        keep_unheard(driver, run).await?;
+    }
+    Ok(fate)
+}
+
+pub(super) fn is_to_keep(run: &[&Message], fate: Fate) -> bool {
+    fate == Fate::Unheard && run[0].keep_unheard
+}
+
+/// Adds the deliveries of one run. If it fails, it has added none.
+pub(super) async fn deliver(driver: &mut dyn Driver, run: &[&Message]) -> SqlResult<Fate> {
     let Some(first) = run.first() else { return Ok(Fate::Accepted) };
     if driver.insert(run).await? > 0 {
         return Ok(Fate::Accepted);
@@ -70,13 +83,10 @@ pub(super) async fn store(driver: &mut dyn Driver, run: &[&Message]) -> SqlResul
             return Ok(Fate::Duplicate);
         }
     }
-    if first.keep_unheard {
-        keep_unheard(driver, run).await?;
-    }
     Ok(Fate::Unheard)
 }
 
-async fn keep_unheard(driver: &mut dyn Driver, run: &[&Message]) -> SqlResult<()> {
+pub(super) async fn keep_unheard(driver: &mut dyn Driver, run: &[&Message]) -> SqlResult<()> {
     /// Rows in one statement. Each length is a statement to prepare, so there are only two.
     const LOT: usize = 100;
     let now = driver.dialect().now;

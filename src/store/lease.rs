@@ -7,15 +7,13 @@ use std::sync::Arc;
 
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::connections::Access;
+use super::connections::{Access, RECOVERY_LOCK};
 use super::driver::{Arg, SqlResult};
 use super::lane::Lane;
 use super::recorder::give_back;
 use super::wake::Wake;
 use super::{Shared, micros};
 
-/// Subscribers' locks are numbered from 1.
-const RECOVERY_LOCK: i64 = -1;
 /// How often a lease is renewed within its length.
 const RENEWALS: u32 = 5;
 
@@ -95,7 +93,12 @@ impl Shared {
         );
         let args = [lease.owner.into(), micros(self.config.lease).into()];
         let had_lapsed = lease.valid_until <= began;
-        if self.connections.write(&renew, &args).await?.is_empty() {
+        let is_lost = self.connections.write(&renew, &args).await?.is_empty();
+        if self.lease().is_none() {
+            // The process has left meanwhile, and must not come back.
+            return Ok(());
+        }
+        if is_lost {
             tracing::warn!(target: "sidework", "this process lost its lease; others have taken over its deliveries");
             *self.lease.lock() = Some(Lease { valid_until: began, ..lease });
             self.abandon_deliveries();

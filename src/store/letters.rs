@@ -1,10 +1,10 @@
 //! Dead letters in the database.
 
-use super::Shared;
-use super::connections::Access;
+use super::connections::{Access, REGISTRATION_LOCK};
 use super::driver::{Arg, Dialect, Row, SqlResult};
 use super::lane::{AWAITS_KEY, Lane};
 use super::wake::Wake;
+use super::{Shared, can_be_stored};
 use crate::bus::{
     Cursor, ErrorGroup, EventId, FailureRecord, Fate, Filter, Message, Micros, Replayed,
 };
@@ -55,6 +55,9 @@ impl<'a> Condition<'a> {
     }
 
     fn and(&mut self, arg: Arg<'a>, test: impl FnOnce(&str) -> String) {
+        if matches!(arg, Arg::Text(Some(text)) if !can_be_stored(text)) {
+            return self.sql.push_str(" AND 1 = 0");
+        }
         let place = self.place(arg);
         self.sql = format!("{} AND {}", self.sql, test(&place));
     }
@@ -140,6 +143,8 @@ impl Shared {
 
             let mut session = self.connections.open(Access::WriteTransaction).await?;
             let can_go = if replays {
+                // If its subscriber were retired before the copy, a letter would only be deleted.
+                session.lock(REGISTRATION_LOCK).await?;
                 format!("EXISTS (SELECT 1 FROM sidework_subscribers s WHERE {heard})")
             } else {
                 "1 = 1".to_owned()

@@ -69,6 +69,8 @@ struct Shared {
     announcements: wake::Pending,
     echoes: wake::Pending,
     recording: tokio::sync::Mutex<()>,
+    /// Held from reading whether subscribers are paused until their lines have been told.
+    surveying: tokio::sync::Mutex<()>,
     outage: Mutex<Option<String>>,
     /// The last failure of a background task that was logged.
     last_failure: Mutex<String>,
@@ -118,6 +120,7 @@ impl SqlStore {
             announcements: wake::Pending::default(),
             echoes: wake::Pending::default(),
             recording: tokio::sync::Mutex::default(),
+            surveying: tokio::sync::Mutex::default(),
             outage: Mutex::default(),
             last_failure: Mutex::default(),
             pump: Mutex::default(),
@@ -194,6 +197,11 @@ impl Shared {
     }
 }
 
+/// No stored text holds a NUL, and PostgreSQL refuses even to look for one.
+fn can_be_stored(text: &str) -> bool {
+    !text.contains('\0')
+}
+
 fn micros(duration: Duration) -> i64 {
     i64::try_from(duration.as_micros()).unwrap_or(i64::MAX)
 }
@@ -241,6 +249,11 @@ impl Store for SqlStore {
 
     async fn resend(&self, message: Message) -> Result<Fate, Error> {
         insert::check(&message)?;
+        if !can_be_stored(&message.event)
+            || !message.subscriber.as_deref().is_none_or(can_be_stored)
+        {
+            return Ok(Fate::Unheard);
+        }
         self.call(self.0.resend(&message)).await
     }
 
@@ -273,10 +286,13 @@ impl Store for SqlStore {
     }
 
     async fn set_paused(&self, subscriber: &str, paused: bool) -> Result<bool, Error> {
-        self.call(self.0.pause(subscriber, paused)).await
+        Ok(can_be_stored(subscriber) && self.call(self.0.pause(subscriber, paused)).await?)
     }
 
     async fn retire(&self, subscriber: &str) -> Result<Option<u64>, Error> {
+        if !can_be_stored(subscriber) {
+            return Ok(None);
+        }
         self.call(self.0.retire(subscriber)).await
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::connections::{Access, timed_out};
+use super::connections::{Access, UNIQUE_LOCK, timed_out};
 use super::driver::SqlResult;
 use super::{Shared, insert};
 use crate::bus::{Fate, Message};
@@ -38,6 +38,10 @@ impl Shared {
         let runs = insert::runs(messages);
         let access = if runs.len() == 1 { Access::Write } else { Access::WriteTransaction };
         let mut session = self.connections.open(access).await?;
+        if messages.iter().filter(|message| message.placement.unique.is_some()).nth(1).is_some() {
+            // Two transactions that took the same unique keys in another order would deadlock.
+            session.lock(UNIQUE_LOCK).await?;
+        }
         let mut fates = vec![Fate::Accepted; messages.len()];
         for run in runs {
             let fate = session

@@ -138,6 +138,7 @@ impl Pump {
         let (shared, began) = (&self.shared, Instant::now());
         shared.wants_survey.store(false, Ordering::Relaxed);
         let mut session = shared.connections.open(Access::ReadTransaction).await?;
+        let surveying = shared.surveying.lock().await;
         let (dialect, now) = (session.dialect, session.dialect.now);
         let lowest = Lane::WATCHED.map(|lane| {
             format!("(SELECT id FROM sidework_deliveries WHERE subscriber = s.id AND lane = {lane} ORDER BY id LIMIT 1)")
@@ -174,6 +175,7 @@ impl Pump {
                 feed.line.return_waiting();
             }
         }
+        drop(surveying);
         let sweeps = self.next_sweep <= began;
         if (has_dead || sweeps) && shared.may_recover_others() {
             shared.recover(owner).await?;

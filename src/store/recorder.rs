@@ -45,8 +45,7 @@ impl Shared {
         }
         let mut session = self.connections.open(Access::WriteTransaction).await?;
         // Feeds are sorted by id, so all processes take subscribers' locks in the same order.
-        let taken =
-            self.feeds.iter().map(|feed| (feed, std::mem::take(&mut feed.state.lock().results)));
+        let taken = self.feeds.iter().map(|feed| (feed, feed.state.lock().take_results()));
         let mut batch = Batch(taken.filter(|(_, results)| !results.is_empty()).collect());
         let mut ready = Vec::new();
         for (feed, results) in &batch.0 {

@@ -1,11 +1,8 @@
 //! The version of the stored format, and migration to it.
 
-use super::connections::{Access, Connections, Session};
+use super::connections::{Access, Connections, MIGRATION_LOCK, Session};
 use super::driver::SqlResult;
 use crate::error::{Error, ErrorKind};
-
-/// Subscribers' locks are numbered from 1.
-const MIGRATION_LOCK: i64 = 0;
 
 /// Makes sure that the database has this release's format. A newer one is left untouched.
 pub(super) async fn ensure(connections: &Connections, may_migrate: bool) -> Result<(), Error> {

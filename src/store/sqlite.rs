@@ -59,7 +59,10 @@ impl Sqlite {
 
     fn new(options: SqliteConnectOptions) -> Result<Self, Error> {
         let file = options.get_filename().to_string_lossy();
+        // sqlx tells the mode only in a URL, and panics if the file's name does not fit into one.
         let is_in_memory = options
+            .clone()
+            .filename("file")
             .to_url_lossy()
             .query_pairs()
             .any(|(key, value)| key == "mode" && value == "memory");

@@ -72,6 +72,8 @@ BEGIN
         WHERE NEW.event IS NULL OR NEW.payload IS NULL OR NOT json_valid(NEW.payload);
     SELECT RAISE(ABORT, 'sidework: a key may have at most 1024 bytes')
         WHERE length(CAST(NEW.key AS BLOB)) > 1024;
+    SELECT RAISE(ABORT, 'sidework: a key must be text, with no NUL')
+        WHERE typeof(NEW.key) = 'blob' OR instr(CAST(NEW.key AS BLOB), x'00') > 0;
     -- As a subquery, the random id is drawn once for all subscribers.
     INSERT INTO sidework_deliveries (subscriber, lane, priority, turn, key, event_id, published_at, payload)
         SELECT id, CASE WHEN NEW.key IS NULL THEN 1 ELSE 3 END, 1, CASE WHEN NEW.key IS NOT NULL THEN 1 END,

@@ -1,17 +1,15 @@
 //! The subscribers that the store knows: registering, pausing, retiring, their backlogs and ticks.
 
 use super::Shared;
-use super::connections::{Access, Connections};
+use super::connections::{Access, Connections, REGISTRATION_LOCK};
 use super::driver::{Arg, Row, SqlResult};
 use super::lane::Lane;
 use super::letters::ids_of;
+use super::order::pass_keys_on;
 use super::recorder::bury;
 use super::wake::Wake;
 use crate::bus::{Backlog, Message, Micros, SubscriberLine, TickChange, TickState};
 use crate::queue::line::Control;
-
-/// Subscribers' locks are numbered from 1.
-const REGISTRATION_LOCK: i64 = -2;
 
 /// Adds the subscribers that are new or retired, and gives the id of each.
 pub(super) async fn register(
@@ -48,6 +46,8 @@ impl Shared {
         let sql = "UPDATE sidework_subscribers SET paused = $2 WHERE name = $1 AND retired = 0 RETURNING id";
         let ids =
             ids_of(&self.connections.write(sql, &[name.into(), i64::from(paused).into()]).await?)?;
+        // A survey that read the old state must not have the last word.
+        let _after_survey = self.surveying.lock().await;
         for feed in self.feeds.iter().filter(|feed| ids.contains(&feed.id)) {
             feed.state.lock().paused = paused;
             feed.line.set_paused(paused);
@@ -59,14 +59,21 @@ impl Shared {
     /// Gives the number of deliveries that became dead letters, if the store knows the subscriber.
     pub(super) async fn retire(&self, name: &str) -> SqlResult<Option<u64>> {
         let sql = "UPDATE sidework_subscribers SET retired = 1, paused = 0, next_tick = NULL WHERE name = $1 RETURNING id";
-        let subscribers = ids_of(&self.connections.write(sql, &[name.into()]).await?)?;
+        let mut session = self.connections.open(Access::WriteTransaction).await?;
+        session.lock(REGISTRATION_LOCK).await?;
+        let subscribers = ids_of(&session.fetch(sql, &[name.into()]).await?)?;
+        session.end().await?;
+        // Those in line for a key go before its holder. What a process holds is left for it to finish.
+        let lanes = [Lane::Blocked, Lane::Arriving, Lane::Deferred, Lane::Suspect];
         let mut buried = 0;
         for &subscriber in &subscribers {
-            // Keys pass from later lanes to earlier ones, so the later ones are emptied first. What
-            // a process holds is left for it to finish.
-            for lane in Lane::ALL.into_iter().rev().filter(|&lane| lane != Lane::Claimed) {
-                while let moved @ 1.. = self.bury_some(subscriber, lane).await? {
-                    buried += moved;
+            // A process that still runs it may move deliveries into a lane that has been emptied.
+            let mut before = None;
+            while before.replace(buried) != Some(buried) {
+                for lane in lanes.into_iter().chain(Lane::READY) {
+                    while let moved @ 1.. = self.bury_some(subscriber, lane).await? {
+                        buried += moved;
+                    }
                 }
             }
         }
@@ -76,11 +83,22 @@ impl Shared {
     async fn bury_some(&self, subscriber: i64, lane: Lane) -> SqlResult<u64> {
         let mut session = self.connections.open(Access::WriteTransaction).await?;
         session.lock(subscriber).await?;
-        let next = "SELECT id FROM sidework_deliveries WHERE subscriber = $1 AND lane = $2 ORDER BY id LIMIT 2000";
-        let ids = ids_of(&session.fetch(next, &[subscriber.into(), lane.into()]).await?)?;
+        // Locked, so that the rows deleted are those copied. A subscriber that is back keeps its own.
+        let next = format!(
+            "SELECT id, key FROM sidework_deliveries WHERE subscriber = $1 AND lane = $2
+               AND EXISTS (SELECT 1 FROM sidework_subscribers WHERE id = $1 AND retired = 1)
+             ORDER BY id LIMIT 2000 {}",
+            session.dialect.for_update
+        );
+        let rows = session.fetch(&next, &[subscriber.into(), lane.into()]).await?;
+        let ids = ids_of(&rows)?;
+        let keys = rows.iter().filter_map(|row| row.get::<Option<String>>(1).transpose());
+        let keys = keys.collect::<SqlResult<_>>()?;
         let which = format!("{} AND owner = $4", session.dialect.picked);
         let args = [subscriber.into(), lane.into(), Arg::Ints(&ids), 0.into()];
         let moved = bury(&mut session, &which, args, None, "its subscriber was retired").await?;
+        // If this step is the last, no key may be left without a holder.
+        pass_keys_on(&mut session, subscriber, keys).await?;
         session.end().await.map(|()| moved)
     }
 
