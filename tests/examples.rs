@@ -16,7 +16,9 @@ const PATIENCE: Duration = Duration::from_secs(30);
 static PROGRAMS: LazyLock<HashMap<String, PathBuf>> = LazyLock::new(|| {
     // Under `cargo test --all-features`, this finds everything built already.
     let has_all = cfg!(all(feature = "cron", feature = "metrics", feature = "testing"));
-    let features = if has_all { "--all-features" } else { "--features=cron,testing" };
+    let sqlite = if cfg!(feature = "sqlite") { ",sqlite" } else { "" };
+    let needed = format!("--features=cron,testing{sqlite}");
+    let features = if has_all { "--all-features" } else { &needed };
     let mut cargo = Command::new(env!("CARGO"));
     cargo.current_dir(env!("CARGO_MANIFEST_DIR"));
     cargo.args(["build", "--examples", features, "--message-format=json-render-diagnostics"]);
@@ -159,6 +161,20 @@ fn ordering_follows_priorities_and_keys() {
     assert_in_order(&output, &["account-2 open", "account-2 deposit", "account-2 close"]);
     assert_in_order(&output, &["already waits", "delay:", "report: 11 accepted: 11 succeeded"]);
     assert_eq!(output.matches("index rebuilt").count(), 1, "{output}");
+}
+
+#[cfg(feature = "sqlite")]
+#[test]
+fn order_is_confirmed_after_a_kill() {
+    assert_in_order(
+        &run("order"),
+        &[
+            "first run: mail: connecting",
+            "first run: ended by",
+            "second run: mail: confirmed order 1, a teapot",
+            "second run: 1 accepted: 1 succeeded",
+        ],
+    );
 }
 
 #[test]

@@ -1,0 +1,25 @@
+//! The stores: one conformance suite for all three, and what only a durable one can promise.
+//!
+//! PostgreSQL's tests are ignored. `.ci/postgres` readies what they need, and prints the value of
+//! `SIDEWORK_TEST_POSTGRES_URL`.
+#![cfg(unix)]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+#[macro_use]
+mod harness;
+
+mod controls;
+mod crashes;
+mod dead_letters;
+mod deliveries;
+mod fleet;
+mod format;
+mod leases;
+mod outages;
+mod property;
+mod restarts;
+mod schedules;
+mod servers;
+mod transactions;
