@@ -25,6 +25,17 @@ struct Limits;
 #[doc = include_str!("../docs/schedules.md")]
 struct Schedules;
 
+#[doc = include_str!("../docs/stores.md")]
+struct Stores;
+
+#[cfg(feature = "sqlite")]
+#[doc = include_str!("../docs/sqlite.md")]
+struct Sqlite;
+
+#[cfg(feature = "postgres")]
+#[doc = include_str!("../docs/postgres.md")]
+struct Postgres;
+
 #[doc = include_str!("../docs/observability.md")]
 struct Observability;
 
