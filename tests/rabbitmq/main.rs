@@ -1,0 +1,14 @@
+//! Events through RabbitMQ. Most of these need the broker that `SIDEWORK_TEST_AMQP_URL` names.
+
+#![cfg(feature = "rabbitmq")]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod controls;
+mod delivery;
+mod easynetq;
+mod errors;
+mod peer;
+mod refusals;
+mod site;

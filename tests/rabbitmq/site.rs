@@ -1,0 +1,179 @@
+//! One test's share of the broker.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use sidework::{Builder, Config, Context, FailureRecord, Handle, JobResult, Retry, Settings};
+
+use crate::peer::Peer;
+use crate::support::{Number, Seen, configured, fail, ms, secs};
+
+const SUBSCRIBERS: [&str; 3] = ["mail", "audit", "cache"];
+const SERVICES: [&str; 2] = ["shop", "crm"];
+/// Hands a site to a child process.
+pub(crate) const SITE_VARIABLE: &str = "TEST_SITE";
+
+/// Names that no other test uses. Dropping this deletes whatever bears them.
+///
+/// Services and subscribers must be among those above, or AMQP gives no way to find their queues.
+pub(crate) struct Site {
+    pub(crate) url: String,
+    pub(crate) id: String,
+    /// Of [`Number`], and so the name of its exchange.
+    pub(crate) type_name: String,
+    pub(crate) errors: String,
+    /// Further queues and exchanges.
+    extras: Mutex<BTreeSet<String>>,
+}
+
+pub(crate) fn broker_url() -> String {
+    std::env::var("SIDEWORK_TEST_AMQP_URL").expect("set SIDEWORK_TEST_AMQP_URL; see .ci/rabbitmq")
+}
+
+impl Site {
+    pub(crate) fn new() -> Self {
+        Self::at(broker_url())
+    }
+
+    pub(crate) fn at(url: String) -> Self {
+        let fresh = |_| format!("test{:016x}", fastrand::u64(..));
+        let id = std::env::var(SITE_VARIABLE).unwrap_or_else(fresh);
+        let (type_name, errors) = (format!("Contracts.Number, {id}"), format!("{id}.errors"));
+        Self { url, id, type_name, errors, extras: Mutex::default() }
+    }
+
+    pub(crate) async fn peer(&self) -> Peer {
+        Peer::connect(&self.url).await
+    }
+
+    pub(crate) fn service(&self, service: &str) -> String {
+        assert!(SERVICES.contains(&service));
+        format!("{}-{service}", self.id)
+    }
+
+    pub(crate) fn queue(&self, service: &str, subscriber: &str) -> String {
+        assert!(SUBSCRIBERS.contains(&subscriber));
+        format!("{}_{}.{subscriber}", self.type_name, self.service(service))
+    }
+
+    /// Has a further queue or exchange deleted at the end.
+    pub(crate) fn own(&self, name: String) -> String {
+        self.extras.lock().insert(name.clone());
+        name
+    }
+
+    /// A service in which [`Number`] travels through the broker.
+    pub(crate) fn host(&self, service: &str) -> Builder {
+        self.host_with(service, |_| ())
+    }
+
+    pub(crate) fn host_with(&self, service: &str, change: impl FnOnce(&mut Config)) -> Builder {
+        self.unrouted(service, change).rabbitmq::<Number>(self.type_name.as_str())
+    }
+
+    pub(crate) fn unrouted(&self, service: &str, change: impl FnOnce(&mut Config)) -> Builder {
+        configured(|config| {
+            config.rabbitmq.url = Some(self.url.clone());
+            config.rabbitmq.service = Some(self.service(service));
+            config.rabbitmq.error_queue = self.errors.clone();
+            change(config);
+        })
+    }
+
+    /// Retries for the service `shop` that all wait `millis`, which must be a power of two.
+    pub(crate) fn retrying(&self, attempts: u32, millis: u64) -> Settings {
+        for kind in ["classic", "quorum"] {
+            self.own(self.waiting_queue(kind, millis));
+        }
+        Settings::new().retry(Retry::attempts(attempts).backoff(ms(millis), ms(millis)))
+    }
+
+    pub(crate) fn waiting_queue(&self, kind: &str, millis: u64) -> String {
+        format!("sidework.{}.wait.{kind}.{millis}ms", self.service("shop"))
+    }
+
+    async fn clean(&self) {
+        let Some(peer) = Peer::try_connect(&self.url).await else { return };
+        let mut names = std::mem::take(&mut *self.extras.lock());
+        names.extend([self.type_name.clone(), self.errors.clone()]);
+        for name in &names {
+            peer.delete_exchange(name).await;
+        }
+        for service in SERVICES {
+            let own = format!("sidework.{}", self.service(service));
+            names.insert(format!("{own}.registry"));
+            names.extend(SUBSCRIBERS.map(|each| format!("{own}.paused.{each}")));
+            names.extend(SUBSCRIBERS.map(|each| self.queue(service, each)));
+        }
+        for name in &names {
+            peer.delete_queue(name).await;
+        }
+        peer.close().await;
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        let clean = || crate::support::block_on(self.clean());
+        let cleaned = std::thread::scope(|scope| scope.spawn(clean).join());
+        assert!(cleaned.is_ok() || std::thread::panicking(), "cannot clean up");
+    }
+}
+
+/// Polls for a state that sends no signal.
+pub(crate) async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    const PATIENCE: Duration = secs(8);
+    let started = Instant::now();
+    while !holds().await {
+        assert!(started.elapsed() < PATIENCE, "waited in vain for {what}");
+        tokio::time::sleep(ms(20)).await;
+    }
+}
+
+pub(crate) async fn publish(host: &Handle, numbers: Range<u32>) {
+    host.bus().publish_all::<Number>(numbers.map(Number)).await.unwrap();
+}
+
+/// The dead letters, once there are this many.
+pub(crate) async fn dead_letters(host: &Handle, count: usize) -> Vec<FailureRecord> {
+    let mut records = Vec::new();
+    eventually(&format!("{count} dead letters"), async || {
+        records = host.bus().dead_letters(usize::MAX).await.unwrap();
+        records.len() == count
+    })
+    .await;
+    records
+}
+
+pub(crate) fn sorted<T: Ord>(mut values: Vec<T>) -> Vec<T> {
+    values.sort();
+    values
+}
+
+/// A handler that reports each number, and fails until it has been called `failures` times.
+pub(crate) fn failing(
+    seen: &Seen<u32>,
+    failures: usize,
+) -> impl Fn(Arc<Number>, Context) -> std::future::Ready<JobResult> + use<> {
+    let (seen, calls) = (seen.clone(), Mutex::new(0));
+    move |number, _| {
+        let mut calls = calls.lock();
+        *calls += 1;
+        seen.push(number.0);
+        std::future::ready(if *calls <= failures { fail("smtp: timed out") } else { Ok(()) })
+    }
+}
+
+/// A handler that reports each number, and then waits until its token is cancelled.
+pub(crate) fn stuck(
+    seen: &Seen<u32>,
+) -> impl Fn(Arc<Number>, Context) -> tokio_util::sync::WaitForCancellationFutureOwned + use<> {
+    let seen = seen.clone();
+    move |number, cx| {
+        seen.push(number.0);
+        cx.token().clone().cancelled_owned()
+    }
+}
