@@ -88,9 +88,9 @@ impl RabbitMqConfig {
     pub(super) fn validate(&self) -> Result<(), Mistake> {
         period("rabbitmq.timeout", self.timeout)?;
         require(
-            (1..=255).contains(&self.error_queue.len()),
+            (1..=255).contains(&self.error_queue.len()) && !self.error_queue.starts_with("amq."),
             "rabbitmq.error_queue",
-            "expected 1 to 255 bytes",
+            "expected 1 to 255 bytes, not starting with \"amq.\"",
         )?;
         let Some(url) = &self.url else { return Ok(()) };
         let is_tls = url.starts_with("amqps://");

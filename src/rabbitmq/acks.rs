@@ -9,6 +9,7 @@ use lapin::options::{BasicAckOptions, BasicNackOptions};
 /// The delivery tags of one channel. They die with it, so none is ever stale.
 #[derive(Default)]
 pub(super) struct Acks {
+    newest: u64,
     open: BTreeSet<u64>,
     done: Vec<u64>,
     returned: Vec<u64>,
@@ -16,6 +17,10 @@ pub(super) struct Acks {
 
 impl Acks {
     pub(super) fn open(&mut self, tag: u64) {
+        // lapin drops what reaches it for a consumer that has ended, and acknowledging up to a
+        // later tag would cover that.
+        self.returned.extend(self.newest + 1..tag);
+        self.newest = tag;
         self.open.insert(tag);
     }
 

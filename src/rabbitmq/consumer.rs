@@ -16,7 +16,7 @@ use lapin::types::FieldTable;
 use lapin::{Channel, Consumer};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep};
 
 use super::acks::Acks;
 use super::link::backoff;
@@ -40,9 +40,26 @@ const LARGEST_BATCH: usize = 256;
 pub(super) struct Feed {
     pub(super) line: SubscriberLine,
     pub(super) subscription: Subscription,
-    /// Asks for the pause marker to be read now.
-    pub(super) poll_now: Notify,
     pub(super) problem: Mutex<Option<String>>,
+    /// Asks for the pause marker to be read now.
+    poll_now: Notify,
+    /// How often this process has changed the marker. Held while the line is paused or resumed.
+    pause_changes: Mutex<u64>,
+}
+
+impl Feed {
+    pub(super) fn new(line: SubscriberLine, subscription: Subscription) -> Self {
+        let (problem, poll_now, pause_changes) = Default::default();
+        Self { line, subscription, problem, poll_now, pause_changes }
+    }
+
+    /// Follows a change that this process has made to the pause marker.
+    pub(super) fn set_paused(&self, paused: bool) {
+        let mut changes = self.pause_changes.lock();
+        *changes += 1;
+        self.line.set_paused(paused);
+        self.poll_now.notify_one();
+    }
 }
 
 pub(super) async fn run(shared: Arc<Shared>, feed: Arc<Feed>) {
@@ -126,7 +143,7 @@ impl<'a> Session<'a> {
         let channel = shared.consuming.channel().await?;
         shared.consuming.in_time(feed.subscription.declare(&channel)).await?;
         let (results, settled) = mpsc::unbounded_channel();
-        Ok(Self {
+        let mut session = Self {
             shared,
             feed,
             channel,
@@ -138,7 +155,11 @@ impl<'a> Session<'a> {
             settled,
             copies: FuturesUnordered::new(),
             declared_at: Instant::now(),
-        })
+        };
+        // Part of opening, so that a broker which refuses the consumer is retried with backoff.
+        shared.consuming.in_time(session.poll()).await?;
+        shared.consuming.in_time(session.adjust()).await?;
+        Ok(session)
     }
 
     /// Returns `Ok` only at shutdown.
@@ -146,9 +167,8 @@ impl<'a> Session<'a> {
         let Shared { stopping, closing, .. } = self.shared;
         let mut stopped = std::pin::pin!(stopping.cancelled().fuse());
         let mut closed = std::pin::pin!(closing.cancelled());
-        let mut next_poll = std::pin::pin!(sleep_until(Instant::now()));
+        let mut next_poll = std::pin::pin!(sleep(POLL_EVERY));
         let mut results = Vec::new();
-        self.poll().await?;
         loop {
             self.acks.send(&self.channel).await?;
             self.adjust().await?;
@@ -175,8 +195,13 @@ impl<'a> Session<'a> {
             self.declare().await?;
         }
         let marker = topology::pause_marker(&self.shared.config, &self.feed.line.name);
+        let changes_before = *self.feed.pause_changes.lock();
         self.paused = topology::is_paused(&self.channel, &marker).await?;
-        self.feed.line.set_paused(self.paused);
+        // An answer from before a change must not undo it. Another poll follows.
+        let changes = self.feed.pause_changes.lock();
+        if *changes == changes_before {
+            self.feed.line.set_paused(self.paused);
+        }
         Ok(())
     }
 

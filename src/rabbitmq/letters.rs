@@ -3,6 +3,7 @@
 //! AMQP can only read a queue by taking from it. A scan holds the messages unacknowledged, and
 //! closing its channel puts those that it did not acknowledge back in their places.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use lapin::Channel;
@@ -13,12 +14,13 @@ use tokio::sync::MutexGuard;
 use super::parked::Parked;
 use super::sender::Confirmed;
 use super::topology::inspect_queue;
-use super::{Shared, wire};
-use crate::bus::{Cursor, FailureRecord, Filter, Replayed};
+use super::wire::{self, Letter};
+use super::{Shared, publish};
+use crate::bus::{Cursor, ErrorGroup, FailureRecord, Fate, Filter, Message, Replayed};
 use crate::error::{Error, ErrorKind};
 
 /// How far a listing reads, and the most that it keeps.
-pub(super) const MOST_LISTED: u32 = 1000;
+const MOST_LISTED: u32 = 10_000;
 const MOST_BYTES: usize = 64 << 20;
 
 struct Scan<'a> {
@@ -93,28 +95,97 @@ impl<'a> Scan<'a> {
 }
 
 impl Shared {
-    pub(super) async fn list_letters(&self, filter: &Filter) -> Result<Vec<FailureRecord>, Error> {
+    /// The newest that match.
+    pub(super) async fn list_letters(
+        &self,
+        filter: &Filter,
+        limit: usize,
+    ) -> Result<Vec<FailureRecord>, Error> {
+        let size = |record: &FailureRecord| record.payload.as_ref().map_or(0, String::len);
         let mut scan = Scan::begin(self, MOST_LISTED).await?;
-        let (mut records, mut bytes) = (Vec::new(), 0);
-        while bytes < MOST_BYTES
-            && let Some(found) = scan.next(filter).await?
-        {
-            bytes += found.parked.letter.body.len();
-            records.push(found.record);
+        let (mut records, mut bytes) = (BTreeMap::new(), 0);
+        while let Some(Found { tag, record, .. }) = scan.next(filter).await? {
+            bytes += size(&record);
+            records.insert((record.cursor, tag), record);
+            while (records.len() > limit || bytes > MOST_BYTES && records.len() > 1)
+                && let Some((_, oldest)) = records.pop_first()
+            {
+                bytes -= size(&oldest);
+            }
         }
-        scan.end().await.map(|()| records)
+        scan.end().await.map(|()| records.into_values().rev().collect())
     }
 
-    /// Replays or discards what matches among the first `most` messages.
+    pub(super) async fn group_letters(&self, filter: &Filter) -> Result<Vec<ErrorGroup>, Error> {
+        let (mut scan, mut records) = (Scan::begin(self, MOST_LISTED).await?, Vec::new());
+        while let Some(Found { record, .. }) = scan.next(filter).await? {
+            records.push(FailureRecord { payload: None, ..record });
+        }
+        scan.end().await.map(|()| ErrorGroup::count(&records))
+    }
+
+    /// Sends a failure record again, and removes the dead letters that it stands for.
+    pub(super) async fn resend(&self, message: Message) -> Result<Fate, Error> {
+        publish::check(&message)?;
+        let (id, subscriber) = (Some(message.id), message.subscriber.clone());
+        let filter = Filter { id, subscriber, ..Filter::all().event(&*message.event) };
+        let (mut scan, mut earlier) = (Scan::begin(self, MOST_LISTED).await?, Vec::new());
+        while let Some(found) = scan.next(&filter).await? {
+            earlier.push(found);
+        }
+        // An id that comes from a correlation id may be shared by other events. A payload that
+        // matches no letter has been corrected, and replaces them only if they are all the same.
+        let value = |json: &str| serde_json::from_str::<serde_json::Value>(json).ok();
+        let sent = value(&message.payload);
+        if earlier.iter().any(|found| found.record.payload != earlier[0].record.payload) {
+            earlier.retain(|found| found.record.payload.as_deref().and_then(value) == sent);
+        }
+        let fate = async {
+            let fate = self.send_record(message, earlier.last().map(|found| &found.parked)).await?;
+            for found in earlier.iter().filter(|_| fate == Fate::Accepted) {
+                scan.remove(found).await?;
+            }
+            Ok(fate)
+        };
+        let fate = fate.await;
+        scan.end().await.and(fate)
+    }
+
+    async fn send_record(&self, message: Message, parked: Option<&Parked>) -> Result<Fate, Error> {
+        let Some(subscriber) = &message.subscriber else {
+            return Ok(self.publish(vec![message]).await?[0]);
+        };
+        let binding = self.binding_of(subscriber).await?;
+        let queue = binding.filter(|each| each.event == message.event).map(|each| each.queue);
+        let Some(queue) = queue.or_else(|| Some(parked?.queue.clone())) else {
+            return Ok(Fate::Unheard);
+        };
+        let letter = match parked {
+            // A record has neither the headers nor the .NET subtype.
+            Some(parked) => Letter { body: message.payload.into(), ..parked.letter.clone() },
+            None => {
+                let route = &self.routes[&*message.event];
+                Letter::of(message, route)
+            }
+        };
+        let copy = letter.to_queue(ShortString::truncated(&queue), 0, Duration::ZERO);
+        match self.send(&self.copies, copy).await? {
+            Confirmed::Queued => Ok(Fate::Accepted),
+            Confirmed::Returned => {
+                Err(Error::new(ErrorKind::NotFound, format!("the queue {queue:?} is gone")))
+            }
+        }
+    }
+
+    /// Replays or discards what matches.
     pub(super) async fn clear_letters(
         &self,
         filter: &Filter,
         replays: bool,
-        most: u32,
     ) -> Result<Replayed, Error> {
         // "All" must not mean the failures of other services.
         let is_aimed = filter.subscriber.is_some() || filter.id.is_some();
-        let mut scan = Scan::begin(self, most).await?;
+        let mut scan = Scan::begin(self, u32::MAX).await?;
         let (mut done, mut lost_queue) = (Replayed::default(), None);
         while let Some(found) = scan.next(filter).await? {
             if !found.is_ours && !is_aimed {

@@ -49,9 +49,12 @@ impl Link {
             uri.vhost = "/".to_owned();
         }
         let read = |path: &std::path::PathBuf| {
-            std::fs::read_to_string(path).map_err(|error| {
-                invalid(format!("rabbitmq.ca_file: cannot read {}: {error}", path.display()))
-            })
+            let unusable = |why: &dyn std::fmt::Display| {
+                invalid(format!("rabbitmq.ca_file: cannot read {}: {why}", path.display()))
+            };
+            let pem = std::fs::read_to_string(path).map_err(|error| unusable(&error))?;
+            let has_certificate = pem.contains("-----BEGIN CERTIFICATE-----");
+            has_certificate.then_some(pem).ok_or_else(|| unusable(&"it holds no PEM certificate"))
         };
         Ok(Self {
             uri,

@@ -21,11 +21,11 @@ mod wire;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use parking_lot::Mutex;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -42,6 +42,7 @@ use sender::Sender;
 use topology::{Destination, Subscription, check_name};
 
 const WATCH_EVERY: Duration = Duration::from_millis(500);
+const FIRST_REGISTRATION: Duration = Duration::from_secs(1);
 
 pub(crate) struct Broker(Arc<Shared>);
 
@@ -56,6 +57,7 @@ struct Shared {
     /// Retries, errors and replays. On a channel of their own, so that one which the broker refuses
     /// fails no publisher.
     copies: Sender,
+    is_registered: AtomicBool,
     scanning: tokio::sync::Mutex<()>,
     consumers: TaskTracker,
     stopping: CancellationToken,
@@ -79,12 +81,7 @@ impl Broker {
         }
         let feed = |line: SubscriberLine| {
             let subscription = Subscription::new(&line, &routes[line.source.event.name], config)?;
-            Ok(Arc::new(Feed {
-                line,
-                subscription,
-                poll_now: Notify::new(),
-                problem: Mutex::default(),
-            }))
+            Ok(Arc::new(Feed::new(line, subscription)))
         };
         let feeds = lines.into_iter().map(feed).collect::<Result<Vec<_>, Error>>()?;
 
@@ -100,6 +97,9 @@ impl Broker {
         }
         if is_tool {
             routes = consuming.in_time(Registry::read(&channel, config)).await?.routes;
+        } else {
+            // Now, or a queue that was declared otherwise would show only at the first failure.
+            consuming.in_time(topology::declare_error_queue(&channel, config)).await?;
         }
 
         let [(events, event_requests), (copies, copy_requests)] =
@@ -112,6 +112,7 @@ impl Broker {
             consuming,
             events: Sender(events),
             copies: Sender(copies),
+            is_registered: AtomicBool::new(is_tool),
             scanning: tokio::sync::Mutex::default(),
             consumers: TaskTracker::new(),
             stopping: CancellationToken::new(),
@@ -121,6 +122,8 @@ impl Broker {
         for requests in [event_requests, copy_requests] {
             tokio::spawn(broker.task(|shared| sender::run(shared, requests)));
         }
+        // If the broker blocks publishers, `watch` does it later.
+        let _ = tokio::time::timeout(FIRST_REGISTRATION, broker.0.register()).await;
         Ok(broker)
     }
 
@@ -169,7 +172,7 @@ impl Shared {
 
 /// Reconnects even while nothing needs the broker, so that the health check tells the truth.
 async fn watch(shared: Arc<Shared>) {
-    let (mut was_out, mut is_registered) = (false, false);
+    let mut was_out = false;
     loop {
         let outage = shared.outage();
         match (&outage, was_out) {
@@ -180,8 +183,12 @@ async fn watch(shared: Arc<Shared>) {
             _ => {}
         }
         was_out = outage.is_some();
-        // After an outage too: the broker may have come back empty.
-        is_registered = !was_out && (is_registered || shared.register().await.is_ok());
+        if was_out {
+            // The broker may come back empty.
+            shared.is_registered.store(false, Ordering::Relaxed);
+        } else {
+            let _ = shared.register().await;
+        }
         let _ = tokio::join!(
             shared.publishing.connect(),
             shared.consuming.connect(),
@@ -253,9 +260,9 @@ impl Store for Broker {
     async fn dead_letters(
         &self,
         filter: &Filter,
-        _limit: usize,
+        limit: usize,
     ) -> Result<Vec<FailureRecord>, Error> {
-        self.0.list_letters(filter).await
+        self.0.list_letters(filter, limit).await
     }
 
     async fn dead_letter_groups(
@@ -263,15 +270,15 @@ impl Store for Broker {
         filter: &Filter,
         _limit: usize,
     ) -> Result<Vec<ErrorGroup>, Error> {
-        Ok(ErrorGroup::count(&self.0.list_letters(filter).await?))
+        self.0.group_letters(filter).await
     }
 
     async fn replay(&self, filter: &Filter) -> Result<Replayed, Error> {
-        self.0.clear_letters(filter, true, u32::MAX).await
+        self.0.clear_letters(filter, true).await
     }
 
     async fn discard(&self, filter: &Filter) -> Result<u64, Error> {
-        Ok(self.0.clear_letters(filter, false, u32::MAX).await?.replayed)
+        Ok(self.0.clear_letters(filter, false).await?.replayed)
     }
 
     async fn backlogs(&self) -> Result<Vec<Backlog>, Error> {

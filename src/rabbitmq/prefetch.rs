@@ -46,6 +46,7 @@ impl Prefetch {
             ended if ended >= 2 * self.count && elapsed < QUICK => self.count * 4,
             ended if ended >= 2 * self.count => self.count,
             ended if ended < self.count && elapsed >= SLOW => self.count / 16,
+            _ if elapsed >= SLOW => self.count,
             _ => return,
         };
         // A power of two, so that bodies of varying size do not keep changing it.

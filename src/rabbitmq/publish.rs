@@ -1,16 +1,12 @@
-//! Publishing events, and sending a failure record again.
+//! Publishing events.
 
 use std::collections::VecDeque;
-use std::time::Duration;
-
-use lapin::types::ShortString;
 
 use super::consumer::park;
-use super::letters::MOST_LISTED;
 use super::sender::{Confirmed, Outgoing, Sender, WINDOW};
 use super::wire::Letter;
 use super::{Shared, failure, timed_out};
-use crate::bus::{Fate, Filter, Message};
+use crate::bus::{Fate, Message};
 use crate::error::{Error, ErrorKind};
 use crate::queue::line::Priority;
 
@@ -77,43 +73,6 @@ impl Shared {
             }
             fates.push(Fate::Unheard);
         }
-    }
-
-    pub(super) async fn resend(&self, message: Message) -> Result<Fate, Error> {
-        let record = Filter {
-            id: Some(message.id),
-            subscriber: message.subscriber.clone(),
-            ..Filter::all()
-        };
-        // Read before sending: the replay may fail into a new record at once, which must stay.
-        let earlier =
-            self.list_letters(&record).await?.into_iter().map(|record| record.cursor).max();
-        let fate = match message.subscriber.clone() {
-            None => self.publish(vec![message]).await?[0],
-            Some(subscriber) => {
-                check(&message)?;
-                let binding = self
-                    .binding_of(&subscriber)
-                    .await?
-                    .filter(|binding| binding.event == message.event);
-                let Some(binding) = binding else { return Ok(Fate::Unheard) };
-                let letter = Letter::of(message, &self.routes[&binding.event]);
-                let copy =
-                    letter.to_queue(ShortString::truncated(&binding.queue), 0, Duration::ZERO);
-                if self.send(&self.copies, copy).await? == Confirmed::Returned {
-                    return Err(Error::new(
-                        ErrorKind::NotFound,
-                        format!("the queue {:?} is gone", binding.queue),
-                    ));
-                }
-                Fate::Accepted
-            }
-        };
-        if let Some(mut newest) = earlier.filter(|_| fate == Fate::Accepted) {
-            newest.serial += 1;
-            self.clear_letters(&record.before(newest), false, MOST_LISTED).await?;
-        }
-        Ok(fate)
     }
 
     pub(super) async fn send(

@@ -1,16 +1,18 @@
 //! What a service has on the broker, kept there for tools that have none of its code.
 //!
-//! AMQP cannot list queues. So each process adds its routes and subscribers to the one message of a
-//! small queue. Delivery does not depend on it.
+//! AMQP cannot list queues. So each process adds its routes and subscribers to a small queue, whose
+//! messages together are the registry. A writer replaces only the messages that it holds, so none
+//! undoes another's work. Delivery does not depend on it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use lapin::options::{
-    BasicAckOptions, BasicGetOptions, BasicRejectOptions, QueueDeleteOptions, QueuePurgeOptions,
+    BasicAckOptions, BasicGetOptions, BasicNackOptions, QueueDeleteOptions, QueuePurgeOptions,
 };
-use lapin::types::{AMQPValue, FieldTable, ShortString};
+use lapin::types::{FieldTable, ShortString};
 use lapin::{BasicProperties, Channel};
 use serde::{Deserialize, Serialize};
 
@@ -23,7 +25,6 @@ use super::{Shared, failure};
 use crate::bus::Backlog;
 use crate::config::RabbitMqConfig;
 use crate::error::Error;
-use crate::queue::line::Control;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Registry {
@@ -33,28 +34,42 @@ pub(super) struct Registry {
 
 impl Registry {
     pub(super) async fn read(channel: &Channel, config: &RabbitMqConfig) -> lapin::Result<Self> {
-        const TRIES: usize = 3;
-        let queue = topology::own_name(config, "registry");
-        let mut newest_only = FieldTable::default();
-        newest_only.insert("x-max-length".into(), AMQPValue::LongInt(1));
-        declare_queue(channel, &queue, newest_only).await?;
+        let (registry, held) = Self::hold_some(channel, config).await?;
+        give_back(channel, held).await.map(|()| registry)
+    }
+
+    /// As [`hold`](Self::hold), but patient: another process may have the messages for a moment.
+    async fn hold_some(channel: &Channel, config: &RabbitMqConfig) -> lapin::Result<(Self, usize)> {
+        const TRIES: usize = 20;
         for _ in 0..TRIES {
-            if let Some(message) =
-                channel.basic_get(queue.clone(), BasicGetOptions::default()).await?
-            {
-                channel
-                    .basic_reject(
-                        message.delivery.delivery_tag,
-                        BasicRejectOptions { requeue: true },
-                    )
-                    .await?;
-                return Ok(serde_json::from_slice(&message.delivery.data).unwrap_or_default());
+            if let found @ (_, 1..) = Self::hold(channel, config).await? {
+                return Ok(found);
             }
-            // Another reader may hold it for a moment.
             tokio::time::sleep(Duration::from_millis(15)).await;
         }
-        Ok(Self::default())
+        Ok(Default::default())
     }
+
+    /// Takes the messages, unacknowledged, and gives their number.
+    async fn hold(channel: &Channel, config: &RabbitMqConfig) -> lapin::Result<(Self, usize)> {
+        let queue = topology::own_name(config, "registry");
+        declare_queue(channel, &queue, FieldTable::default()).await?;
+        let (mut registry, mut held) = (Self::default(), 0);
+        while let Some(got) = channel.basic_get(queue.clone(), BasicGetOptions::default()).await? {
+            let part: Self = serde_json::from_slice(&got.delivery.data).unwrap_or_default();
+            registry.routes.extend(part.routes);
+            registry.subscribers.extend(part.subscribers);
+            held += 1;
+        }
+        Ok((registry, held))
+    }
+}
+
+async fn give_back(channel: &Channel, held: usize) -> lapin::Result<()> {
+    if held == 0 {
+        return Ok(());
+    }
+    channel.basic_nack(0, BasicNackOptions { multiple: true, requeue: true }).await
 }
 
 fn note(queue: ShortString, body: String) -> Outgoing {
@@ -70,44 +85,60 @@ fn note(queue: ShortString, body: String) -> Outgoing {
 }
 
 impl Shared {
-    /// The stored registry with this process's entries added, and whether that added anything.
-    async fn registry(&self) -> Result<(Registry, bool), Error> {
+    /// The stored registry, with this process's entries added.
+    async fn registry(&self) -> Result<Registry, Error> {
         let channel = self.channel().await?;
-        let stored = self.consuming.in_time(Registry::read(&channel, &self.config)).await?;
-        let mut registry = stored.clone();
+        let mut registry = self.consuming.in_time(Registry::read(&channel, &self.config)).await?;
+        self.add_own(&mut registry);
+        Ok(registry)
+    }
+
+    fn add_own(&self, registry: &mut Registry) {
         registry.routes.extend(self.routes.clone());
         let shared_queues =
             self.feeds.iter().map(|feed| &feed.subscription).filter(|each| !each.every_replica);
         registry.subscribers.extend(
             shared_queues.map(|each| (each.binding.subscriber.clone(), each.binding.clone())),
         );
-        let is_new = registry != stored;
-        Ok((registry, is_new))
     }
 
-    async fn write_registry(&self, registry: &Registry) -> Result<(), Error> {
-        let json = serde_json::to_string(registry).map_err(failure)?;
-        self.send(&self.copies, note(topology::own_name(&self.config, "registry"), json))
-            .await
-            .map(drop)
+    /// Replaces the messages that `channel` holds, if `change` changes what they say.
+    async fn rewrite(
+        &self,
+        channel: &Channel,
+        (stored, held): (Registry, usize),
+        change: impl FnOnce(&mut Registry),
+    ) -> Result<(), Error> {
+        let mut registry = stored.clone();
+        change(&mut registry);
+        if registry == stored && held <= 1 {
+            return self.consuming.in_time(give_back(channel, held)).await;
+        }
+        let json = serde_json::to_string(&registry).map_err(failure)?;
+        self.send(&self.copies, note(topology::own_name(&self.config, "registry"), json)).await?;
+        self.consuming.in_time(channel.basic_ack(0, BasicAckOptions { multiple: true })).await
     }
 
     pub(super) async fn register(&self) -> Result<(), Error> {
-        match self.registry().await? {
-            (registry, true) => self.write_registry(&registry).await,
-            (_, false) => Ok(()),
+        if self.is_registered.load(Ordering::Relaxed) {
+            return Ok(());
         }
+        let channel = self.channel().await?;
+        let held = self.consuming.in_time(Registry::hold(&channel, &self.config)).await?;
+        self.rewrite(&channel, held, |registry| self.add_own(registry)).await?;
+        self.is_registered.store(true, Ordering::Relaxed);
+        Ok(())
     }
 
     pub(super) async fn binding_of(&self, subscriber: &str) -> Result<Option<Binding>, Error> {
         match self.feeds.iter().find(|feed| *feed.line.name == *subscriber) {
             Some(feed) => Ok(Some(feed.subscription.binding.clone())),
-            None => Ok(self.registry().await?.0.subscribers.remove(subscriber)),
+            None => Ok(self.registry().await?.subscribers.remove(subscriber)),
         }
     }
 
     pub(super) async fn backlogs(&self) -> Result<Vec<Backlog>, Error> {
-        let mut bindings = self.registry().await?.0.subscribers;
+        let mut bindings = self.registry().await?.subscribers;
         bindings.extend(
             self.feeds
                 .iter()
@@ -151,15 +182,14 @@ impl Shared {
             self.send(&self.copies, note(marker, String::new())).await?;
         }
         for feed in self.feeds.iter().filter(|feed| *feed.line.name == *subscriber) {
-            feed.line.set_paused(paused);
-            feed.poll_now.notify_one();
+            feed.set_paused(paused);
         }
         Ok(true)
     }
 
     /// Unbinds the queue, moves what it holds to the error queue, and deletes it.
     pub(super) async fn retire(&self, subscriber: &str) -> Result<Option<u64>, Error> {
-        let (mut registry, _) = self.registry().await?;
+        let mut registry = self.registry().await?;
         let Some(binding) = registry.subscribers.remove(subscriber) else { return Ok(None) };
         let exchange = registry
             .routes
@@ -209,6 +239,10 @@ impl Shared {
                 link.in_time(channel.queue_delete(queue, QueueDeleteOptions::default())).await?;
             }
         }
-        self.write_registry(&registry).await.map(|()| Some(buried))
+        let channel = self.channel().await?;
+        let held = link.in_time(Registry::hold_some(&channel, &self.config)).await?;
+        self.rewrite(&channel, held, |registry| drop(registry.subscribers.remove(subscriber)))
+            .await?;
+        Ok(Some(buried))
     }
 }

@@ -77,8 +77,7 @@ impl Destination {
                 bind(channel, &exchange, &exchange, "").await
             }
             Self::Errors(key) => {
-                let queue = config.error_queue.as_str().into();
-                declare_queue(channel, &queue, FieldTable::default()).await?;
+                let queue = declare_error_queue(channel, config).await?;
                 if exchange.is_empty() {
                     return Ok(());
                 }
@@ -218,6 +217,15 @@ pub(super) fn pause_marker(config: &RabbitMqConfig, subscriber: &str) -> ShortSt
 
 pub(super) async fn is_paused(channel: &Channel, marker: &ShortString) -> lapin::Result<bool> {
     Ok(declare_queue(channel, marker, FieldTable::default()).await?.message_count() > 0)
+}
+
+/// Classic, as in EasyNetQ. A quorum queue would count each listing as a failed delivery.
+pub(super) async fn declare_error_queue(
+    channel: &Channel,
+    config: &RabbitMqConfig,
+) -> lapin::Result<ShortString> {
+    let queue = config.error_queue.as_str().into();
+    declare_queue(channel, &queue, FieldTable::default()).await.map(|_| queue)
 }
 
 pub(super) async fn declare_queue(

@@ -63,7 +63,8 @@ impl Letter {
         let stamped = self
             .properties
             .timestamp()
-            .and_then(|seconds| i64::try_from(seconds).ok()?.checked_mul(1_000_000));
+            .and_then(|seconds| jiff::Timestamp::from_second(seconds.try_into().ok()?).ok())
+            .map(jiff::Timestamp::as_microsecond);
         let exact = self.id.time().filter(|exact| {
             stamped.is_none_or(|stamped| exact.0 / 1_000_000 == stamped / 1_000_000)
         });
