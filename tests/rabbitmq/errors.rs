@@ -225,3 +225,25 @@ async fn a_huge_error_is_cut_and_parked_once() {
     assert_counts!(host.shutdown().await.deliveries, failed: 1);
     assert_eq!(site.peer().await.ready(&site.errors).await, 1);
 }
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
+async fn a_replay_keeps_other_failures_that_share_its_correlation_id() {
+    let (site, seen) = (Site::new(), Seen::new());
+    let host = site.host("shop").subscribe("mail", failing(&seen, 2)).start().await.unwrap();
+    let peer = site.peer().await;
+    for body in ["1", "2"] {
+        peer.send(&site.type_name, "", properties(&site.type_name), body).await;
+    }
+    let mut records = dead_letters(&host, 2).await;
+    assert_eq!(records[0].id, records[1].id);
+    host.bus().publish_json(&records.remove(0).to_string()).await.unwrap();
+    assert_eq!(host.bus().dead_letters(10).await.unwrap(), records);
+
+    // The only one left, so a corrected payload can mean no other.
+    records[0].payload = Some("3".to_owned());
+    host.bus().publish_json(&records[0].to_string()).await.unwrap();
+    assert_eq!(sorted(seen.wait_for(4).await)[3], 3);
+    assert_eq!(host.bus().dead_letters(10).await.unwrap(), []);
+    host.shutdown().await;
+}

@@ -9,6 +9,10 @@ mod controls;
 mod delivery;
 mod easynetq;
 mod errors;
+mod faults;
+mod node;
+#[cfg(feature = "sqlite")]
+mod outbox;
 mod peer;
 mod refusals;
 mod site;

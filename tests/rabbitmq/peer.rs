@@ -1,8 +1,9 @@
 //! The other side of the wire: an AMQP client that shares no code with sidework's.
 
 use amqprs::channel::{
-    BasicGetArguments, BasicPublishArguments, Channel, ExchangeDeclareArguments,
-    ExchangeDeleteArguments, QueueBindArguments, QueueDeclareArguments, QueueDeleteArguments,
+    BasicConsumeArguments, BasicGetArguments, BasicPublishArguments, Channel,
+    ExchangeDeclareArguments, ExchangeDeleteArguments, QueueBindArguments, QueueDeclareArguments,
+    QueueDeleteArguments,
 };
 use amqprs::connection::{Connection, OpenConnectionArguments};
 use amqprs::{BasicProperties, FieldTable};
@@ -45,10 +46,6 @@ impl Peer {
         Some(Self { channel: connection.open_channel(None).await.ok()?, connection })
     }
 
-    pub(crate) fn channel(&self) -> &Channel {
-        &self.channel
-    }
-
     pub(crate) async fn close(self) {
         self.channel.close().await.unwrap();
         self.connection.close().await.unwrap();
@@ -75,6 +72,11 @@ impl Peer {
 
     pub(crate) async fn delete_exchange(&self, name: &str) {
         self.channel.exchange_delete(ExchangeDeleteArguments::new(name)).await.unwrap();
+    }
+
+    pub(crate) async fn consume_exclusively(&self, queue: &str) {
+        let alone = BasicConsumeArguments::new(queue, "").exclusive(true).finish();
+        self.channel.basic_consume_rx(alone).await.unwrap();
     }
 
     pub(crate) async fn send(

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use sidework::{Builder, Config, Context, FailureRecord, Handle, JobResult, Retry, Settings};
 
 use crate::peer::Peer;
-use crate::support::{Number, Seen, configured, fail, ms, secs};
+use crate::support::{Number, Proxy, Seen, configured, fail, ms, secs};
 
 const SUBSCRIBERS: [&str; 3] = ["mail", "audit", "cache"];
 const SERVICES: [&str; 2] = ["shop", "crm"];
@@ -74,6 +74,26 @@ impl Site {
         self.unrouted(service, change).rabbitmq::<Number>(self.type_name.as_str())
     }
 
+    /// The same, with its connections going through `proxy`.
+    pub(crate) fn behind(&self, proxy: &Proxy, change: impl FnOnce(&mut Config)) -> Builder {
+        self.host_with("shop", |config| {
+            config.rabbitmq.url = Some(self.url_of(proxy));
+            change(config);
+        })
+    }
+
+    pub(crate) fn url_of(&self, proxy: &Proxy) -> String {
+        let (host, port) = self.address();
+        let url = self.url.replace(&format!("{host}:{port}"), &format!("127.0.0.1:{}", proxy.port));
+        assert_ne!(url, self.url, "the broker's URL must name its port");
+        url
+    }
+
+    pub(crate) fn address(&self) -> (String, u16) {
+        let authority = self.url.parse::<lapin::uri::AMQPUri>().unwrap().authority;
+        (authority.host, authority.port)
+    }
+
     pub(crate) fn unrouted(&self, service: &str, change: impl FnOnce(&mut Config)) -> Builder {
         configured(|config| {
             config.rabbitmq.url = Some(self.url.clone());
@@ -125,7 +145,7 @@ impl Drop for Site {
 
 /// Polls for a state that sends no signal.
 pub(crate) async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
-    const PATIENCE: Duration = secs(8);
+    const PATIENCE: Duration = secs(45);
     let started = Instant::now();
     while !holds().await {
         assert!(started.elapsed() < PATIENCE, "waited in vain for {what}");

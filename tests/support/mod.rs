@@ -5,6 +5,7 @@
 mod child;
 mod logs;
 mod probes;
+mod proxy;
 
 use std::cell::OnceCell;
 use std::io::Write;
@@ -17,6 +18,7 @@ use sidework::{Builder, Config, Counts, Event, Host, JobResult, Settings};
 pub(crate) use child::{Child, block_on};
 pub(crate) use logs::Logs;
 pub(crate) use probes::{Blocker, Gate, Peak, Seen};
+pub(crate) use proxy::{Chunk, Proxy, Treatment};
 
 /// How long a test may take in real time before it counts as hung.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
