@@ -42,3 +42,10 @@ struct Observability;
 #[cfg(feature = "testing")]
 #[doc = include_str!("../docs/testing.md")]
 struct Testing;
+
+#[cfg(feature = "admin")]
+#[doc = include_str!("../docs/dashboard.md")]
+struct Dashboard;
+
+#[doc = include_str!("../docs/cli.md")]
+struct Cli;

@@ -1,0 +1,109 @@
+//! Answers of the store, shared by all who look.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use crate::Error;
+
+/// An answer is kept this many times as long as it took, which bounds the store's share of the work.
+const REST_FACTOR: u32 = 100;
+const SHORTEST_REST: Duration = Duration::from_secs(1);
+const LONGEST_REST: Duration = Duration::from_secs(60);
+/// How long a request waits for a new answer when there is an older one to give.
+const PATIENCE: Duration = Duration::from_millis(250);
+const MOST_KEYS: usize = 32;
+
+pub(super) struct Reading<T> {
+    pub(super) result: Result<T, Error>,
+    pub(super) taken: Instant,
+    expires: Instant,
+}
+
+impl<T> Reading<T> {
+    /// Whether a page that has been polling all along could be showing it.
+    fn is_recent(&self) -> bool {
+        Instant::now() < self.expires + Duration::from_secs(5)
+    }
+}
+
+type Latest<T> = Option<Arc<Reading<T>>>;
+
+/// Runs at most one query for each key at a time.
+pub(super) struct Cache<K, T> {
+    /// A channel's sender lives as long as its query runs.
+    slots: Mutex<HashMap<K, watch::Receiver<Latest<T>>>>,
+}
+
+impl<K, T> Default for Cache<K, T> {
+    fn default() -> Self {
+        Self { slots: Mutex::default() }
+    }
+}
+
+impl<K: Eq + Hash + Default, T: Send + Sync + 'static> Cache<K, T> {
+    pub(super) async fn get(
+        &self,
+        key: K,
+        query: impl Future<Output = Result<T, Error>> + Send + 'static,
+    ) -> Latest<T> {
+        let mut slot = self.slot(key, query);
+        let has_older = slot.borrow().is_some();
+        let query_ends = async { while slot.changed().await.is_ok() {} };
+        if has_older {
+            let _ = tokio::time::timeout(PATIENCE, query_ends).await;
+        } else {
+            query_ends.await;
+        }
+        slot.borrow().clone()
+    }
+
+    /// The answer that a page which is open now would show. It starts no query.
+    pub(super) fn peek(&self, key: &K) -> Latest<T> {
+        let latest = self.slots.lock().get(key)?.borrow().clone();
+        latest.filter(|reading| reading.is_recent())
+    }
+
+    pub(super) fn clear(&self) {
+        self.slots.lock().clear();
+    }
+
+    fn slot(
+        &self,
+        key: K,
+        query: impl Future<Output = Result<T, Error>> + Send + 'static,
+    ) -> watch::Receiver<Latest<T>> {
+        let mut slots = self.slots.lock();
+        let mut older = None;
+        if let Some(slot) = slots.get(&key) {
+            let is_running = slot.has_changed().is_ok();
+            older.clone_from(&slot.borrow());
+            if is_running || older.as_ref().is_some_and(|older| Instant::now() < older.expires) {
+                return slot.clone();
+            }
+        } else if slots.len() >= MOST_KEYS {
+            // The default key is the one that every page asks for.
+            slots.retain(|key, _| *key == K::default());
+        }
+        // Old figures must not stand in for new ones. An old error may, or every scrape during an
+        // outage would wait for the store's timeout.
+        let older = older.filter(|older| older.is_recent() || older.result.is_err());
+        let (sender, slot) = watch::channel(older);
+        slots.insert(key, slot.clone());
+        // On a task of its own, so that it does not end with the request that began it.
+        tokio::spawn(async move {
+            let began = Instant::now();
+            let result = query.await;
+            let taken = Instant::now();
+            let rest = if result.is_ok() { (taken - began) * REST_FACTOR } else { Duration::ZERO };
+            let expires = taken + rest.clamp(SHORTEST_REST, LONGEST_REST);
+            sender.send_replace(Some(Arc::new(Reading { result, taken, expires })));
+        });
+        slot
+    }
+}

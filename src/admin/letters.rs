@@ -1,0 +1,202 @@
+//! The API's dead letters.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Query, State};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::api::{Answer, Body, Refusal, Shared};
+use super::cache::Reading;
+use super::{Admin, timestamp};
+use crate::{Bus, Error, ErrorGroup, EventId, FailureRecord, Filter};
+
+const COUNTED_GROUPS: usize = 10_000;
+/// A broker's count stops here, though a change goes on to the end of its error queue.
+const COUNTED_BY_BROKER: u64 = 1_000;
+const SHOWN_GROUPS: usize = 100;
+const LARGEST_PAGE: usize = 1_000;
+/// How many bytes of a payload a listing shows.
+const PREVIEW: usize = 4 << 10;
+
+/// A filter, as a client words it. A misspelt key is refused: ignoring it would pick too much.
+#[derive(Clone, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Search {
+    subscriber: Option<String>,
+    event: Option<String>,
+    id: Option<EventId>,
+    group: Option<String>,
+    text: Option<String>,
+}
+
+impl Search {
+    fn filter(&self) -> Filter {
+        let Self { subscriber, event, id, group, text } = self;
+        let filter = id.iter().copied().fold(Filter::all(), Filter::id);
+        let filter = subscriber.iter().fold(filter, Filter::subscriber);
+        let filter = event.iter().fold(filter, Filter::event);
+        let filter = group.iter().fold(filter, Filter::error_group);
+        text.iter().fold(filter, Filter::containing)
+    }
+}
+
+/// The largest groups.
+pub(super) struct Groups(pub(super) Vec<ErrorGroup>);
+
+impl Groups {
+    async fn count(bus: Bus, filter: Filter) -> Result<Self, Error> {
+        bus.dead_letter_groups(&filter, COUNTED_GROUPS).await.map(Self)
+    }
+
+    pub(super) fn total(&self) -> u64 {
+        self.0.iter().map(|group| group.count).sum()
+    }
+
+    /// Whether the count may have stopped short.
+    pub(super) fn is_partial(&self) -> bool {
+        self.0.len() == COUNTED_GROUPS || self.total() == COUNTED_BY_BROKER
+    }
+}
+
+impl Admin {
+    pub(super) async fn read_groups(&self, search: Search) -> Option<Arc<Reading<Groups>>> {
+        let query = Groups::count(self.host.bus(), search.filter());
+        self.groups.get(search, query).await
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Listing {
+    // Not a flattened `Search`: serde cannot both flatten and deny unknown fields.
+    subscriber: Option<String>,
+    event: Option<String>,
+    id: Option<EventId>,
+    group: Option<String>,
+    text: Option<String>,
+    before: Option<String>,
+    limit: Option<usize>,
+    #[serde(default)]
+    whole: bool,
+}
+
+pub(super) async fn list(
+    State(admin): Shared,
+    query: Result<Query<Listing>, QueryRejection>,
+) -> Answer {
+    let Listing { subscriber, event, id, group, text, before, limit, whole } = query?.0;
+    let mut filter = Search { subscriber, event, id, group, text }.filter();
+    if let Some(before) = before {
+        filter = filter.before(before.parse()?);
+    }
+    let limit = limit.unwrap_or(50);
+    if !(1..=LARGEST_PAGE).contains(&limit) {
+        return Err(Refusal::invalid(format!("\"limit\" must be from 1 to {LARGEST_PAGE}")));
+    }
+    let mut records = admin.host.bus().find_dead_letters(&filter, limit + 1).await?;
+    let next = (records.len() > limit).then(|| records[limit - 1].cursor.to_string());
+    records.truncate(limit);
+    let records = records.into_iter().map(|record| describe(&record, whole)).collect();
+    let mut page = json!({ "next": next });
+    page["dead_letters"] = Value::Array(records);
+    Ok(Json(page))
+}
+
+/// The payload stays text, so that no client's JSON parser rounds its numbers.
+fn describe(record: &FailureRecord, whole: bool) -> Value {
+    let payload = record.payload.as_deref();
+    let longest = if whole { usize::MAX } else { PREVIEW };
+    let mut described = json!({
+        "id": record.id,
+        "event": record.event,
+        "subscriber": record.subscriber,
+        "published_at": timestamp(record.published_at),
+        "failed_at": timestamp(record.failed_at()),
+        "attempts": record.attempts,
+        "error": record.error,
+        "key": record.key,
+        "payload": payload.map(|json| &json[..json.floor_char_boundary(longest)]),
+        "payload_is_cut": payload.is_some_and(|json| json.len() > longest),
+    });
+    if whole {
+        described["record"] = record.to_string().into();
+    }
+    described
+}
+
+pub(super) async fn groups(
+    State(admin): Shared,
+    query: Result<Query<Search>, QueryRejection>,
+) -> Answer {
+    let reading = admin.read_groups(query?.0).await;
+    let reading = reading.ok_or_else(|| Refusal::internal("the count was interrupted"))?;
+    let groups = reading.result.as_ref().map_err(Error::clone)?;
+    let shown = groups.0.iter().take(SHOWN_GROUPS).map(|group| {
+        json!({ "subscriber": group.subscriber, "group": group.error, "count": group.count })
+    });
+    Ok(Json(json!({
+        "total": groups.total(),
+        "partial": groups.is_partial(),
+        "age_seconds": reading.taken.elapsed().as_secs_f64(),
+        "groups": shown.collect::<Vec<_>>(),
+    })))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Bulk {
+    filters: Vec<Search>,
+    #[serde(default)]
+    dry_run: bool,
+}
+
+impl Bulk {
+    /// Counted afresh, since someone is about to decide by it.
+    async fn count(&self, admin: &Admin) -> Answer {
+        let bus = admin.host.bus();
+        let all = admin.read_groups(Search::default()).await;
+        let total = all.and_then(|all| Some(all.result.as_ref().ok()?.total()));
+        let (mut matched, mut partial) = (0, total == Some(COUNTED_BY_BROKER));
+        for search in &self.filters {
+            let groups = Groups::count(bus.clone(), search.filter()).await?;
+            matched += groups.total();
+            partial |= groups.is_partial();
+        }
+        Ok(Json(json!({ "matched": matched, "partial": partial })))
+    }
+}
+
+pub(super) async fn replay(State(admin): Shared, body: Body<Bulk>) -> Answer {
+    let bulk = body?.0;
+    if bulk.dry_run {
+        return bulk.count(&admin).await;
+    }
+    let replay = async move |host: crate::Handle| {
+        let (mut replayed, mut skipped) = (0, 0);
+        for search in &bulk.filters {
+            let done = host.bus().replay(&search.filter()).await?;
+            replayed += done.replayed;
+            skipped += done.skipped;
+        }
+        Ok(json!({ "replayed": replayed, "skipped": skipped }))
+    };
+    admin.change(replay).await
+}
+
+pub(super) async fn discard(State(admin): Shared, body: Body<Bulk>) -> Answer {
+    let bulk = body?.0;
+    if bulk.dry_run {
+        return bulk.count(&admin).await;
+    }
+    let discard = async move |host: crate::Handle| {
+        let mut discarded = 0;
+        for search in &bulk.filters {
+            discarded += host.bus().discard(&search.filter()).await?;
+        }
+        Ok(json!({ "discarded": discarded }))
+    };
+    admin.change(discard).await
+}

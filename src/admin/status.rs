@@ -1,0 +1,178 @@
+//! One picture from three sources: this process, the store's backlogs, and the dead letters.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use axum::Json;
+use axum::extract::State;
+use serde::Serialize;
+
+use super::api::Shared;
+use super::letters::Search;
+use super::{Admin, timestamp};
+use crate::{Backlog, Counts, Stats, Timing};
+
+#[derive(Serialize)]
+pub(super) struct Status {
+    now: String,
+    pub(super) ready: bool,
+    problems: Vec<String>,
+    /// If set, the shared figures or the dead letters are missing.
+    pub(super) store_error: Option<String>,
+    /// The age of the older of the store's two answers.
+    age_seconds: f64,
+    pub(super) dead_letters: u64,
+    dead_letters_partial: bool,
+    pub(super) unheard_events: u64,
+    pub(super) evicted_dead_letters: u64,
+    pub(super) lines: Vec<Line>,
+}
+
+/// A queue, subscriber or schedule.
+#[derive(Default, Serialize)]
+pub(super) struct Line {
+    pub(super) name: String,
+    pub(super) kind: &'static str,
+    pub(super) paused: bool,
+    pub(super) dead_letters: u64,
+    schedule: Option<String>,
+    next_run: Option<String>,
+    pub(super) local: Option<Local>,
+    pub(super) shared: Option<Stored>,
+}
+
+/// A line in this process.
+#[derive(Serialize)]
+pub(super) struct Local {
+    capacity: usize,
+    concurrency: usize,
+    pub(super) waiting: usize,
+    pub(super) deferred: usize,
+    pub(super) running: usize,
+    pub(super) counts: Counts,
+    pub(super) retries: u64,
+    pub(super) waiting_time: Seconds,
+    pub(super) running_time: Seconds,
+}
+
+#[derive(Serialize)]
+pub(super) struct Seconds {
+    pub(super) samples: u64,
+    pub(super) total_seconds: f64,
+    max_seconds: f64,
+}
+
+/// A line in the store or broker, across all processes.
+#[derive(Default, Serialize)]
+pub(super) struct Stored {
+    events: Vec<String>,
+    pub(super) waiting: u64,
+    pub(super) deferred: u64,
+    pub(super) claimed: u64,
+    pub(super) processes: u64,
+    retired: bool,
+}
+
+pub(super) async fn get(State(admin): Shared) -> Json<Status> {
+    Json(admin.status().await)
+}
+
+impl Admin {
+    pub(super) async fn status(&self) -> Status {
+        let host = self.host.clone();
+        let (backlogs, groups) = tokio::join!(
+            self.backlogs.get((), async move { host.backlogs().await }),
+            self.read_groups(Search::default()),
+        );
+        let ages = [backlogs.as_ref().map(|it| it.taken), groups.as_ref().map(|it| it.taken)];
+        let backlogs = backlogs.as_ref().map(|reading| reading.result.as_ref()).transpose();
+        let groups = groups.as_ref().map(|reading| reading.result.as_ref()).transpose();
+        let store_error = backlogs.err().or(groups.err()).map(ToString::to_string);
+        let (backlogs, groups) = (backlogs.ok().flatten(), groups.ok().flatten());
+
+        let stats = self.host.stats();
+        let mut lines = Lines::default();
+        stats.queues.iter().for_each(|stats| lines.add_local("queue", stats));
+        stats.subscribers.iter().for_each(|stats| lines.add_local("subscriber", stats));
+        for (name, schedule, next) in self.host.schedules() {
+            lines.named(&name).set_schedule(schedule.to_string(), Some(next));
+        }
+        backlogs.into_iter().flatten().for_each(|backlog| lines.add_stored(backlog));
+        for group in groups.into_iter().flat_map(|groups| &groups.0) {
+            if let Some(line) = group.subscriber.as_ref().and_then(|name| lines.0.get_mut(name)) {
+                line.dead_letters += group.count;
+            }
+        }
+
+        let problems = self.host.health().problems;
+        let oldest = ages.into_iter().flatten().min();
+        Status {
+            now: timestamp(SystemTime::now()),
+            ready: problems.is_empty(),
+            problems,
+            store_error,
+            age_seconds: oldest.map_or(0.0, |taken| taken.elapsed().as_secs_f64()),
+            dead_letters: groups.map_or(0, |groups| groups.total()),
+            dead_letters_partial: groups.is_some_and(|groups| groups.is_partial()),
+            unheard_events: stats.unheard_events,
+            evicted_dead_letters: stats.evicted_dead_letters,
+            lines: lines.0.into_values().collect(),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Lines(BTreeMap<String, Line>);
+
+impl Lines {
+    fn named(&mut self, name: &str) -> &mut Line {
+        let new = || Line { name: name.to_owned(), kind: "subscriber", ..Line::default() };
+        self.0.entry(name.to_owned()).or_insert_with(new)
+    }
+
+    fn add_local(&mut self, kind: &'static str, stats: &Stats) {
+        let seconds = |timing: Timing| Seconds {
+            samples: timing.samples,
+            total_seconds: timing.total.as_secs_f64(),
+            max_seconds: timing.max.as_secs_f64(),
+        };
+        let line = self.named(&stats.name);
+        line.kind = kind;
+        line.paused = stats.paused;
+        line.local = Some(Local {
+            capacity: stats.capacity,
+            concurrency: stats.concurrency,
+            waiting: stats.waiting,
+            deferred: stats.deferred,
+            running: stats.running,
+            counts: stats.counts,
+            retries: stats.retries,
+            waiting_time: seconds(stats.waiting_time),
+            running_time: seconds(stats.running_time),
+        });
+    }
+
+    /// A name that has moved to another event is in the store twice.
+    fn add_stored(&mut self, backlog: &Backlog) {
+        let line = self.named(&backlog.subscriber);
+        line.paused |= backlog.paused;
+        if let Some(rule) = backlog.schedule.as_ref().filter(|_| line.schedule.is_none()) {
+            line.set_schedule(rule.clone(), backlog.next_tick);
+        }
+        let stored = line.shared.get_or_insert(Stored { retired: true, ..Stored::default() });
+        stored.events.push(backlog.event.clone());
+        stored.waiting += backlog.waiting;
+        stored.deferred += backlog.deferred;
+        stored.claimed += backlog.claimed;
+        stored.processes = stored.processes.max(backlog.processes);
+        stored.retired &= backlog.retired;
+    }
+}
+
+impl Line {
+    fn set_schedule(&mut self, rule: String, next: Option<SystemTime>) {
+        self.kind = "schedule";
+        self.schedule = Some(rule);
+        self.next_run = next.map(timestamp);
+    }
+}
