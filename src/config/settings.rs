@@ -256,6 +256,9 @@ impl Retry {
     /// It varies at random by up to a quarter, so that work which failed together does not return
     /// together, and it never leaves the bounds of [`Retry::backoff`].
     pub fn delay_after(&self, attempt: u32) -> Duration {
+        if self.backoff == self.max_backoff || self.backoff.is_zero() {
+            return self.backoff;
+        }
         let doublings = attempt.saturating_sub(1).min(128);
         let nominal = self.backoff.as_secs_f64() * 2f64.powi(doublings as i32);
         let nominal = nominal.min(self.max_backoff.as_secs_f64());

@@ -1,5 +1,6 @@
 //! How work ends, and the counting of it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -13,9 +14,9 @@ const LONGEST_MESSAGE: usize = 16 << 10;
 
 /// One attempt's error or panic, reduced to text so that no code of the application is left in it.
 #[derive(Clone, Debug)]
-pub(crate) struct Failure(Box<FailureDetail>);
+pub(crate) struct Failure(Arc<FailureDetail>);
 
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 struct FailureDetail {
     message: String,
     panicked: bool,
@@ -27,7 +28,7 @@ impl Failure {
         if message.len() > LONGEST_MESSAGE {
             message = format!("{}…", &message[..message.floor_char_boundary(LONGEST_MESSAGE)]);
         }
-        Self(Box::new(FailureDetail { message, panicked, advice }))
+        Self(Arc::new(FailureDetail { message, panicked, advice }))
     }
 
     /// Formats and drops the error. Either may panic.
@@ -47,9 +48,9 @@ impl Failure {
     }
 
     #[must_use]
-    pub(crate) fn with_note(mut self, note: &str) -> Self {
-        self.0.message = format!("{} ({note})", self.0.message);
-        self
+    pub(crate) fn with_note(self, note: &str) -> Self {
+        let FailureDetail { message, panicked, advice } = &*self.0;
+        Self::new(format!("{message} ({note})"), *panicked, *advice)
     }
 
     pub(crate) fn message(&self) -> &str {

@@ -19,7 +19,12 @@ pub(crate) struct Whereabouts {
 
 type DeferredKey = (Instant, u64);
 
+/// What every item writes comes first, as in the state that holds this.
+#[repr(C)]
 pub(super) struct Backlog<T> {
+    len: usize,
+    /// How many items hold a ticket of each [`Pool`].
+    tickets: [usize; 2],
     /// Free to start, for each priority. Each keyed item here holds its key.
     ready: [VecDeque<Entry<T>>; 3],
     passed_over: [u8; 3],
@@ -30,9 +35,6 @@ pub(super) struct Backlog<T> {
     watched: HashMap<u64, DeferredKey>,
     unique: HashSet<Arc<str>>,
     deferrals: u64,
-    len: usize,
-    /// How many items hold a ticket of each [`Pool`].
-    tickets: [usize; 2],
 }
 
 impl<T> Default for Backlog<T> {

@@ -10,9 +10,11 @@ use tokio::time::Instant;
 use crate::config::RateLimit;
 
 /// In a brisk line, one item in this many is timed.
-pub(super) const SAMPLE_EVERY: u64 = 64;
-/// A line is brisk while it starts `SAMPLE_EVERY` items in less than this.
-pub(super) const BRISK: Duration = Duration::from_micros(500);
+const SAMPLE_EVERY: u64 = 64;
+/// A line is brisk while it starts this many items in less than [`BRISK`]. That is long enough to
+/// span the turns that other lines take on its thread.
+pub(super) const CHECK_EVERY: u64 = 4 * SAMPLE_EVERY;
+pub(super) const BRISK: Duration = Duration::from_millis(2);
 
 /// An `Instant` in eight bytes: nanoseconds since the line was made, plus one.
 #[derive(Clone, Copy, Debug)]

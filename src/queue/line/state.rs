@@ -30,12 +30,19 @@ pub(super) enum Phase {
     Halted,
 }
 
+/// What every item writes comes first, so that few cache lines follow the lock from core to core.
+#[repr(C)]
 pub(super) struct State<T> {
+    pub(super) counts: Counts,
+    pub(super) started: u64,
+    pub(super) running: usize,
+    pub(super) backlog: Backlog<T>,
+
     pub(super) phase: Phase,
     pub(super) paused: bool,
     pub(super) receiver: mpsc::Receiver<Entry<T>>,
     received: Vec<Entry<T>>,
-    pub(super) backlog: Backlog<T>,
+
     /// Indexed by [`Pool`].
     pub(super) waiters: [Waiters; 2],
     /// Producers that have been handed a ticket, and do not know yet.
@@ -47,12 +54,10 @@ pub(super) struct State<T> {
     /// The most recently used seat is last, and is woken first: its memory is still in the cache.
     pub(super) idle: Vec<usize>,
     pub(super) searching: usize,
-    pub(super) running: usize,
+
     /// Items that are being settled without having had a seat.
     pub(super) dismissing: usize,
 
-    pub(super) counts: Counts,
-    pub(super) started: u64,
     pub(super) retries: u64,
     pub(super) waiting_time: Timing,
     pub(super) running_time: Timing,
@@ -61,7 +66,7 @@ pub(super) struct State<T> {
     pub(super) last_start: Option<Instant>,
     /// When the newest item was accepted, if it was timed.
     pub(super) last_arrival: Option<Stamp>,
-    /// The time of the last start whose number was a multiple of the sampling step.
+    /// When the pace was last checked.
     pub(super) checkpoint: Option<Instant>,
     /// When the clock task will look at the items that a brisk line started without timing them.
     pub(super) review_at: Option<Instant>,
@@ -74,6 +79,7 @@ pub(super) struct State<T> {
 
 /// A worker's place. Its fields are written where they stand: building a struct for each item and
 /// moving it in costs a fifth of a tiny job.
+#[repr(align(64))]
 pub(super) struct Seat<T> {
     pub(super) activity: Activity,
     /// `None` until the worker's task first runs.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::pace::{BRISK, SAMPLE_EVERY};
+use super::pace::{BRISK, CHECK_EVERY};
 use super::state::{Activity, Effects, Phase, State};
 use super::{Entry, Kind, Line, Source, Turn};
 use crate::work::{Attempt, Origin, Scope};
@@ -205,7 +205,9 @@ impl<S: Source> Line<S> {
         self.meter.running(1);
         self.release(state, effects, pool);
         hands.owes_wakes = !state.unwoken.is_empty();
-        state.last_start = None;
+        if state.last_start.is_some() {
+            state.last_start = None;
+        }
         if self.pace.samples(state.started)
             || ready_at.is_some()
             || timeout.is_some()
@@ -244,7 +246,7 @@ impl<S: Source> Line<S> {
             state.waiting_time.record(now - ready_at);
             self.meter.waited(now - ready_at);
         }
-        if state.started.is_multiple_of(SAMPLE_EVERY) {
+        if state.started.is_multiple_of(CHECK_EVERY) {
             let is_brisk = state.checkpoint.replace(now).is_some_and(|last| now - last < BRISK);
             self.pace.set_brisk(is_brisk);
             if is_brisk {
