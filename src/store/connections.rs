@@ -68,10 +68,13 @@ macro_rules! call {
             let $driver = &mut *$session.driver;
             let result = timeout_at(deadline, $call).await.unwrap_or_else(|_| Err(timed_out()));
             match result {
-                Err(error) if Instant::now() >= deadline => break Err(error),
                 Err(error) if ($session.dialect.is_busy)(&error) => {
+                    if Instant::now() >= deadline {
+                        break Err(timed_out());
+                    }
                     tokio::time::sleep(BUSY_PAUSE).await
                 }
+                Err(error) if Instant::now() >= deadline => break Err(error),
                 Err(error)
                     if std::mem::take(&mut $session.is_unproven) && is_disconnect(&error) =>
                 {
