@@ -199,15 +199,15 @@ impl Session<'_> {
 
     /// Stores messages that [`insert::runs`] has put together.
     pub(super) async fn store(&mut self, run: &[&Message]) -> SqlResult<Fate> {
-        let fate = call!(self, |driver| insert::deliver(driver, run))?;
-        if insert::is_to_keep(run, fate) {
-            // It takes several statements, which must not commit, or be repeated, one by one.
-            if !self.in_transaction {
-                self.begin(self.dialect.begin_write).await?;
+        if !self.in_transaction {
+            let fate = call!(self, |driver| insert::deliver(driver, run))?;
+            if !insert::is_to_keep(run, fate) {
+                return Ok(fate);
             }
-            call!(self, |driver| insert::keep_unheard(driver, run))?;
+            // Keeping takes several statements, which must not commit one by one.
+            self.begin(self.dialect.begin_write).await?;
         }
-        Ok(fate)
+        call!(self, |driver| insert::store(driver, run))
     }
 
     /// Takes a lock until the transaction ends: that of a subscriber's id, or another below 1.

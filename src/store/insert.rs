@@ -86,7 +86,7 @@ pub(super) async fn deliver(driver: &mut dyn Driver, run: &[&Message]) -> SqlRes
     Ok(Fate::Unheard)
 }
 
-pub(super) async fn keep_unheard(driver: &mut dyn Driver, run: &[&Message]) -> SqlResult<()> {
+async fn keep_unheard(driver: &mut dyn Driver, run: &[&Message]) -> SqlResult<()> {
     /// Rows in one statement. Each length is a statement to prepare, so there are only two.
     const LOT: usize = 100;
     let now = driver.dialect().now;

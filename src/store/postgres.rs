@@ -28,6 +28,10 @@ const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL enable_seqs
     SET LOCAL enable_bitmapscan = off; SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; \
     SET LOCAL jit = off; SET LOCAL idle_in_transaction_session_timeout = '5s'";
 
+/// Always true. It makes this transaction's commit wait for the disk on a server that is set not to.
+const DURABLE: &str = "(SELECT CASE WHEN current_setting('synchronous_commit') = 'off' \
+    THEN set_config('synchronous_commit', 'local', true) END) IS DISTINCT FROM 'off'";
+
 static DIALECT: Dialect = Dialect {
     name: "PostgreSQL",
     migrations: &[include_str!("postgres.sql")],
@@ -183,7 +187,8 @@ impl Driver for PgConnection {
         let from = |arrays: &str, columns: &str| {
             format!(
                 "FROM sidework_subscribers s, LATERAL (SELECT s.id AS subscriber, * FROM \
-                 unnest($4, $5{arrays}) AS m(event_id, payload{columns}) OFFSET 0) m WHERE {SUBSCRIBED}"
+                 unnest($4, $5{arrays}) AS m(event_id, payload{columns}) OFFSET 0) m \
+                 WHERE {SUBSCRIBED} AND {DURABLE}"
             )
         };
         let sql = if is_plain {

@@ -50,7 +50,8 @@ async fn tls_verifies_the_server(_: &Store) {
 
 async fn a_crash_or_a_full_disk_of_the_server_loses_nothing(_: &Store) {
     let mut server = Server::cluster();
-    server.start("", "3000000").await;
+    // Left to these settings, the crash would take back the last commit.
+    server.start("--synchronous_commit=off --wal_writer_delay=10s", "3000000").await;
     let seen = Seen::new();
     let host = at(&server.url).subscribe("a", seen.handler(|task: Arc<Task>, _| task.0));
     let host = host.start().await.unwrap();
