@@ -204,13 +204,17 @@ impl Handle {
     async fn set_paused(&self, name: &str, paused: bool) -> Result<(), Error> {
         let routes = &self.parts.bus.routes;
         let line = self.parts.line(name);
-        if line.is_err()
-            || routes.subscriber(name).is_ok_and(|line| routes.remote_of(line).is_some())
-        {
-            for remote in routes.remotes() {
-                if remote.set_paused(name, paused).await? {
-                    return Ok(());
-                }
+        let (name, remotes) = match &line {
+            Ok(line) => {
+                let subscriber = routes.subscribers.get(line.name());
+                (line.name(), Vec::from_iter(subscriber.and_then(|line| routes.remote_of(line))))
+            }
+            // Another process may have it.
+            Err(_) => (name, routes.remotes().collect()),
+        };
+        for remote in remotes {
+            if remote.set_paused(name, paused).await? {
+                return Ok(());
             }
         }
         line.map(|line| line.set_paused(paused))
