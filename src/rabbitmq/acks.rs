@@ -34,6 +34,10 @@ impl Acks {
         self.returned.push(tag);
     }
 
+    pub(super) fn unsent(&self) -> usize {
+        self.done.len() + self.returned.len()
+    }
+
     pub(super) async fn send(&mut self, channel: &Channel) -> lapin::Result<()> {
         // First, or the acknowledgement of everything up to a later tag would cover these too.
         let requeue = BasicNackOptions { multiple: false, requeue: true };

@@ -9,9 +9,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use lapin::options::{
-    BasicCancelOptions, BasicConsumeOptions, BasicQosOptions, QueueDeleteOptions,
-};
+use lapin::options::{BasicCancelOptions, BasicConsumeOptions, BasicQosOptions};
 use lapin::types::FieldTable;
 use lapin::{Channel, Consumer};
 use parking_lot::Mutex;
@@ -35,6 +33,9 @@ use crate::work::{Failure, JobError, Outcome};
 const POLL_EVERY: Duration = Duration::from_secs(1);
 /// Nothing tells a consumer that its exchange or a binding was deleted.
 const DECLARE_EVERY: Duration = Duration::from_secs(10);
+/// How long an acknowledgement may wait for others. Each one that is sent costs the broker as much
+/// as one for many.
+const ACK_WITHIN: Duration = Duration::from_millis(2);
 const LARGEST_BATCH: usize = 256;
 
 pub(super) struct Feed {
@@ -169,13 +170,21 @@ impl<'a> Session<'a> {
         let mut closed = std::pin::pin!(closing.cancelled());
         let mut next_poll = std::pin::pin!(sleep(POLL_EVERY));
         let mut results = Vec::new();
+        let (mut acks_due, mut are_acks_waiting) = (std::pin::pin!(sleep(ACK_WITHIN)), false);
         loop {
-            self.acks.send(&self.channel).await?;
+            if self.acks.unsent() >= usize::from(self.prefetch.count() / 4).max(1) {
+                self.acks.send(&self.channel).await?;
+            }
             self.adjust().await?;
+            let were_waiting = std::mem::replace(&mut are_acks_waiting, self.acks.unsent() > 0);
+            if are_acks_waiting && !were_waiting {
+                acks_due.as_mut().reset(Instant::now() + ACK_WITHIN);
+            }
             tokio::select! {
                 biased;
                 () = &mut closed => return self.close().await,
                 () = &mut stopped => {}
+                () = &mut acks_due, if are_acks_waiting => self.acks.send(&self.channel).await?,
                 () = self.feed.poll_now.notified() => self.poll().await?,
                 () = &mut next_poll => {
                     self.poll().await?;
@@ -311,11 +320,6 @@ impl<'a> Session<'a> {
         while let Some(tag) = self.copies.next().await {
             self.acks.done(tag);
             self.acks.send(&self.channel).await?;
-        }
-        if self.feed.subscription.every_replica {
-            self.channel
-                .queue_delete(self.feed.subscription.queue(), QueueDeleteOptions::default())
-                .await?;
         }
         self.channel.close(200, "shutting down".into()).await
     }

@@ -165,6 +165,17 @@ impl Shared {
         parked::Origin { service, event, subscriber: subscriber.map(str::to_owned), attempts }
     }
 
+    /// If the broker is out of reach, they are left to expire.
+    async fn delete_replica_queues(&self) -> Result<(), Error> {
+        for feed in self.feeds.iter().filter(|feed| feed.subscription.every_replica) {
+            if self.consuming.problem().is_none() {
+                let (channel, queue) = (self.channel().await?, feed.subscription.queue());
+                self.consuming.in_time(channel.queue_delete(queue, Default::default())).await?;
+            }
+        }
+        Ok(())
+    }
+
     fn outage(&self) -> Option<String> {
         self.publishing.problem().or_else(|| self.consuming.problem())
     }
@@ -229,13 +240,15 @@ impl Store for Broker {
         closing.cancel();
         consumers.close();
         consumers.wait().await;
+        let deleted = self.0.delete_replica_queues().await;
         closed.cancel();
         // A blocked connection would not read the goodbye. Nothing is lost if one fails.
         let connections = [consuming, publishing].map(Link::disconnect).into_iter().flatten();
-        for connection in connections.filter(|connection| !connection.status().blocked()) {
-            let _ = connection.close(200, "shutting down".into()).await;
-        }
-        Ok(())
+        let goodbyes = connections
+            .filter(|connection| !connection.status().blocked())
+            .map(|connection| async move { connection.close(200, "shutting down".into()).await });
+        futures_util::future::join_all(goodbyes.collect::<Vec<_>>()).await;
+        deleted
     }
 
     fn abandon(&self) {

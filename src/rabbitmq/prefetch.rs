@@ -43,7 +43,7 @@ impl Prefetch {
     pub(super) fn review(&mut self) {
         let elapsed = self.since.elapsed();
         let wanted = match self.ended {
-            ended if ended >= 2 * self.count && elapsed < QUICK => self.count * 4,
+            ended if ended >= 2 * self.count && elapsed < QUICK => self.count * 8,
             ended if ended >= 2 * self.count => self.count,
             ended if ended < self.count && elapsed >= SLOW => self.count / 16,
             _ if elapsed >= SLOW => self.count,

@@ -270,3 +270,16 @@ async fn later_successes_do_not_acknowledge_a_message_that_still_runs() {
     let left = peer.take_all(&queue).await;
     assert_eq!(Vec::from_iter(left.iter().map(|each| each.json())), [0, 100, 200, 300, 400]);
 }
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
+async fn a_replica_that_stops_at_once_leaves_no_queue() {
+    let (site, everywhere) = (Site::new(), Settings::new().every_replica(true));
+    let builder = site.host("shop").subscribe_with("cache", everywhere, Seen::new().numbers());
+    builder.start().await.unwrap().shutdown().await;
+
+    let publisher = site.host("crm").start().await.unwrap();
+    publish(&publisher, 1..2).await;
+    assert_eq!(publisher.stats().unheard_events, 1);
+    publisher.shutdown().await;
+}
