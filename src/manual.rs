@@ -36,6 +36,14 @@ struct Sqlite;
 #[doc = include_str!("../docs/postgres.md")]
 struct Postgres;
 
+#[cfg(feature = "rabbitmq")]
+#[doc = include_str!("../docs/rabbitmq.md")]
+struct RabbitMq;
+
+#[cfg(feature = "rabbitmq")]
+#[doc = include_str!("../docs/easynetq.md")]
+struct EasyNetQ;
+
 #[doc = include_str!("../docs/observability.md")]
 struct Observability;
 

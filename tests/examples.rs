@@ -17,7 +17,8 @@ static PROGRAMS: LazyLock<HashMap<String, PathBuf>> = LazyLock::new(|| {
     // Under `cargo test --all-features`, this finds everything built already.
     let has_all = cfg!(all(feature = "cron", feature = "metrics", feature = "testing"));
     let sqlite = if cfg!(feature = "sqlite") { ",sqlite" } else { "" };
-    let needed = format!("--features=cron,testing{sqlite}");
+    let rabbitmq = if cfg!(feature = "rabbitmq") { ",rabbitmq" } else { "" };
+    let needed = format!("--features=cron,testing{sqlite}{rabbitmq}");
     let features = if has_all { "--all-features" } else { &needed };
     let mut cargo = Command::new(env!("CARGO"));
     cargo.current_dir(env!("CARGO_MANIFEST_DIR"));
@@ -51,10 +52,15 @@ struct Example {
 
 impl Example {
     fn start(name: &str, arguments: &[&str]) -> Self {
+        Self::with_variables(name, arguments, &[])
+    }
+
+    fn with_variables(name: &str, arguments: &[&str], variables: &[(&str, &str)]) -> Self {
         let output = NamedTempFile::new().unwrap();
         let file = output.reopen().unwrap();
         let mut command = Command::new(&PROGRAMS[name]);
         remove_variables(&mut command, "SIDEWORK__");
+        command.envs(variables.iter().copied());
         command.args(arguments).env("RUST_BACKTRACE", "0").stdin(Stdio::null());
         command.stderr(file.try_clone().unwrap()).stdout(file);
         Self { process: command.spawn().unwrap(), output }
@@ -293,4 +299,48 @@ mod web {
         let report = format!("report: {0} accepted: {0} succeeded", accepted.len());
         assert_in_order(&output, &["shutting down", "sent email", &report]);
     }
+}
+
+#[cfg(all(unix, feature = "rabbitmq"))]
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
+async fn two_services_share_an_event() {
+    let url = std::env::var("SIDEWORK_TEST_AMQP_URL").expect("set SIDEWORK_TEST_AMQP_URL");
+    let id = format!("test{:016x}", fastrand::u64(..));
+    let start = |role| {
+        let variables = [
+            ("SIDEWORK__RABBITMQ__URL", &*url),
+            ("SIDEWORK__RABBITMQ__SERVICE", &format!("{id}-{role}")),
+            ("SIDEWORK__RABBITMQ__ERROR_QUEUE", &id),
+        ];
+        Example::with_variables("two_services", &[role], &variables)
+    };
+    let mut mailer = start("mailer");
+    let mut printed = |text: &str, times| {
+        mailer.wait_for(text, |it| (it.output().matches(text).count() >= times).then_some(()));
+    };
+    printed("waiting for orders", 1);
+    let shop = start("shop").finish();
+    printed("sent receipt", 3);
+    let terminate = format!("kill -TERM {}", mailer.process.id());
+    assert!(Command::new("sh").args(["-c", &terminate]).status().unwrap().success());
+    let mailer = mailer.finish();
+
+    let connection = lapin::Connection::connect(&url, Default::default()).await.unwrap();
+    let channel = connection.create_channel().await.unwrap();
+    let exchange = "Shop.Contracts.OrderPaid, Shop.Contracts";
+    let own =
+        ["shop.registry", "mailer.registry", "mailer.paused.receipt", "mailer.wait.classic.1024ms"];
+    let own = own.map(|name| format!("sidework.{id}-{name}"));
+    for name in own.into_iter().chain([format!("{exchange}_{id}-mailer.receipt"), id.clone()]) {
+        channel.queue_delete(name.as_str().into(), Default::default()).await.unwrap();
+        channel.exchange_delete(name.into(), Default::default()).await.unwrap();
+    }
+    // Refused if someone is trying the example on this broker.
+    let if_unused = lapin::options::ExchangeDeleteOptions { if_unused: true, nowait: false };
+    let _ = channel.exchange_delete(exchange.into(), if_unused).await;
+
+    assert_in_order(&shop, &["has order 1", "has order 2", "has order 3"]);
+    let retried = "sent receipt 2 to customer2@example.com on attempt 2";
+    assert_in_order(&mailer, &["smtp: timed out", retried, "3 succeeded"]);
 }

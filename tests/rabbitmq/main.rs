@@ -1,7 +1,5 @@
 //! Events through RabbitMQ. Most of these need the broker that `SIDEWORK_TEST_AMQP_URL` names.
 
-#![cfg(feature = "rabbitmq")]
-
 #[path = "../support/mod.rs"]
 mod support;
 
