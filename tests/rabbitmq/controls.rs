@@ -45,19 +45,25 @@ async fn retries_wait_out_their_backoff_and_reach_only_the_subscriber_that_faile
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
 async fn the_broker_holds_a_retry_while_the_process_restarts() {
-    let (site, seen) = (Site::new(), Seen::new());
-    let builder =
-        site.host("shop").subscribe_with("mail", site.retrying(2, 512), failing(&seen, 1));
-    let host = builder.start().await.unwrap();
+    let site = Site::new();
+    let never_succeeds = |_: Arc<Number>, cx: Context| async move {
+        if cx.attempt() > 1 {
+            cx.token().cancelled().await;
+        }
+        fail("smtp: timed out")
+    };
+    let builder = site.host_with("shop", |config| config.shutdown.drain_timeout = ms(0));
+    let builder = builder.subscribe_with("mail", site.retrying(2, 1024), never_succeeds);
+    let (host, peer) = (builder.start().await.unwrap(), site.peer().await);
     publish(&host, 1..2).await;
-    until(|| host.stats().get("mail").unwrap().retries == 1).await;
-    host.pause("mail").await.unwrap();
+    let has_returned = || host.stats().get("mail").unwrap().counts.accepted > 1;
+    let waiting = site.waiting_queue("classic", 1024);
+    eventually("the retry", async || peer.ready(&waiting).await == 1 || has_returned()).await;
     host.shutdown().await;
 
     let attempts = Seen::new();
     let handler = attempts.handler(|_: Arc<Number>, cx| cx.attempt());
     let host = site.host("shop").subscribe("mail", handler).start().await.unwrap();
-    host.resume("mail").await.unwrap();
     assert_eq!(attempts.wait_for(1).await, [2]);
     assert_counts!(host.shutdown().await.deliveries, succeeded: 1);
 }

@@ -46,11 +46,11 @@ async fn gated(builder: Builder, settings: Settings) -> (Host, Seen<u32>, Gate) 
 }
 
 async fn a_result_is_recorded_after_the_connections_are_cut(store: &Store) {
-    recovers_from(store, Proxy::cut).await;
+    recovers_from(store, |proxy| proxy.cut()).await;
 }
 
 async fn a_result_is_recorded_after_the_network_falls_silent(store: &Store) {
-    recovers_from(store, Proxy::fall_silent).await;
+    recovers_from(store, |proxy| proxy.fall_silent()).await;
 }
 
 async fn recovers_from(store: &Store, fault: fn(&Proxy)) {
