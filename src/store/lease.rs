@@ -4,6 +4,7 @@
 //! its deliveries. Its id is never used again, which fences out the results that come too late.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -155,19 +156,20 @@ impl Shared {
         Ok(())
     }
 
-    /// Frees what the store says this process holds, and it does not: the answer to a claim was
-    /// lost, or the process is leaving. No claim may be under way.
-    pub(super) async fn free_strays(&self, owner: i64, is_leaving: bool) -> SqlResult<()> {
+    /// A claim whose answer was lost may have committed, even some time after it was given up on.
+    pub(super) fn may_have_strays(&self) -> bool {
+        const LATEST_COMMIT: Duration = Duration::from_secs(15 * 60);
+        self.claim_failed_at.lock().is_some_and(|at| at.elapsed() < LATEST_COMMIT)
+    }
+
+    /// Frees what the store says this process holds, and it does not. No claim may be under way.
+    pub(super) async fn free_strays(&self, owner: i64) -> SqlResult<()> {
         let mut session = self.connections.open(Access::WriteTransaction).await?;
         let dialect = session.dialect;
-        let held: Vec<i64> = match is_leaving {
-            true => Vec::new(),
-            false => self
-                .feeds
-                .iter()
-                .flat_map(|feed| Vec::from_iter(feed.state.lock().held.iter().map(|held| held.0)))
-                .collect(),
-        };
+        let mut held = Vec::new();
+        for feed in &self.feeds {
+            held.extend(feed.state.lock().held.iter().map(|(row, _)| *row));
+        }
         let strays = format!(
             "{} WHERE subscriber {} AND lane = {} AND owner = $1 AND id NOT IN (SELECT value FROM {})",
             give_back(0),
@@ -176,9 +178,6 @@ impl Shared {
             (dialect.list)("$2")
         );
         let freed = session.execute(&strays, &[owner.into(), Arg::Ints(&held)]).await?;
-        if is_leaving {
-            session.execute("DELETE FROM sidework_workers WHERE id = $1", &[owner.into()]).await?;
-        }
         session.end().await?;
         if freed > 0 {
             self.wake(Wake::Anything);

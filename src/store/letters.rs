@@ -90,9 +90,11 @@ impl Shared {
     ) -> SqlResult<Vec<ErrorGroup>> {
         let mut condition = Condition::new(filter, self.connections.dialect);
         let limit = condition.place(as_limit(limit));
+        // A search reads every row, and is three times slower if the index of groups leads it there.
+        let subscriber = if filter.text.is_some() { "subscriber || ''" } else { "subscriber" };
         let sql = format!(
-            "SELECT subscriber, error_group, count(*) FROM sidework_dead_letters WHERE {}
-             GROUP BY subscriber, error_group ORDER BY 3 DESC LIMIT {limit}",
+            "SELECT {subscriber}, error_group, count(*) FROM sidework_dead_letters WHERE {}
+             GROUP BY 1, 2 ORDER BY 3 DESC LIMIT {limit}",
             condition.sql
         );
         let group = |row: &Row| {

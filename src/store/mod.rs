@@ -65,6 +65,7 @@ struct Shared {
     calls: Semaphore,
     lease: Mutex<Option<lease::Lease>>,
     claims: AtomicU64,
+    claim_failed_at: Mutex<Option<tokio::time::Instant>>,
     wants_survey: AtomicBool,
     announcements: wake::Pending,
     echoes: wake::Pending,
@@ -116,6 +117,7 @@ impl SqlStore {
             calls: Semaphore::new(MOST_CALLS),
             lease: Mutex::default(),
             claims: AtomicU64::default(),
+            claim_failed_at: Mutex::default(),
             wants_survey: AtomicBool::default(),
             announcements: wake::Pending::default(),
             echoes: wake::Pending::default(),
@@ -190,7 +192,11 @@ impl Shared {
         self.record_results().await?;
         let lease = self.lease.lock().take();
         if let Some(lease) = lease {
-            self.free_strays(lease.owner, true).await?;
+            if self.may_have_strays() {
+                self.free_strays(lease.owner).await?;
+            }
+            let resign = "DELETE FROM sidework_workers WHERE id = $1";
+            self.connections.write(resign, &[lease.owner.into()]).await?;
         }
         self.announce_pending().await;
         Ok(())

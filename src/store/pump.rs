@@ -18,8 +18,10 @@ use crate::queue::line::Control;
 const SURVEY_EVERY: Duration = Duration::from_secs(1);
 /// Surveys take at most one part in this many of the time, however much they are asked for.
 const SURVEY_SHARE: u32 = 10;
-/// How often to look for deliveries that no ended lease or failed claim points to.
-const SWEEP_EVERY: Duration = Duration::from_secs(60);
+/// How often to look for deliveries that no ended lease or failed claim points to. On PostgreSQL a
+/// sweep steps over all that has finished since the last one, so short spans keep recovery quick.
+const SWEEP_EVERY: Duration = Duration::from_secs(5);
+const SWEEP_SHARE: u32 = 50;
 /// How long a suspect waits for running deliveries to end. Those that last longer are not harmed by
 /// it: they can be blamed for two crashes at most before they run alone themselves.
 const LONGEST_HUSH: Duration = Duration::from_secs(10);
@@ -63,6 +65,7 @@ pub(super) async fn run(shared: Arc<Shared>) {
             Ok(false) => pump.next_alarm(),
             Err(error) => {
                 pump.shared.note_failure("cannot claim deliveries", &error);
+                *pump.shared.claim_failed_at.lock() = Some(Instant::now());
                 pump.shared.stopping.run_until_cancelled(tokio::time::sleep(RETRY_AFTER)).await;
                 (pump.next_survey, pump.next_sweep) = (Instant::now(), Instant::now());
                 continue;
@@ -181,8 +184,10 @@ impl Pump {
             shared.recover(owner).await?;
         }
         if sweeps {
-            shared.free_strays(owner, false).await?;
-            self.next_sweep = began + SWEEP_EVERY;
+            if shared.may_have_strays() {
+                shared.free_strays(owner).await?;
+            }
+            self.next_sweep = began + SWEEP_EVERY.max(began.elapsed() * SWEEP_SHARE);
         }
         Ok(())
     }

@@ -60,7 +60,8 @@ CREATE TABLE sidework_dead_letters (
 );
 
 CREATE INDEX sidework_dead_letters_time ON sidework_dead_letters (failed_at);
-CREATE INDEX sidework_dead_letters_group ON sidework_dead_letters (subscriber, error_group);
+CREATE INDEX sidework_dead_letters_subscriber ON sidework_dead_letters (subscriber, failed_at);
+CREATE INDEX sidework_dead_letters_group ON sidework_dead_letters (subscriber, error_group, failed_at);
 CREATE INDEX sidework_dead_letters_event ON sidework_dead_letters (event_id);
 
 -- Other languages publish by inserting into this view. It uses nothing that an older SQLite lacks.
