@@ -14,8 +14,6 @@ use super::{Admin, timestamp};
 use crate::{Bus, Error, ErrorGroup, EventId, FailureRecord, Filter};
 
 const COUNTED_GROUPS: usize = 10_000;
-/// A broker's count stops here, though a change goes on to the end of its error queue.
-const COUNTED_BY_BROKER: u64 = 1_000;
 const SHOWN_GROUPS: usize = 100;
 const LARGEST_PAGE: usize = 1_000;
 /// How many bytes of a payload a listing shows.
@@ -44,20 +42,21 @@ impl Search {
 }
 
 /// The largest groups.
-pub(super) struct Groups(pub(super) Vec<ErrorGroup>);
+pub(super) struct Groups {
+    pub(super) largest: Vec<ErrorGroup>,
+    /// Whether the count may have stopped short. A change goes on to the end all the same.
+    pub(super) is_partial: bool,
+}
 
 impl Groups {
     async fn count(bus: Bus, filter: Filter) -> Result<Self, Error> {
-        bus.dead_letter_groups(&filter, COUNTED_GROUPS).await.map(Self)
+        let largest = bus.dead_letter_groups(&filter, COUNTED_GROUPS).await?;
+        let is_partial = largest.len() == COUNTED_GROUPS || bus.unlisted_dead_letters().await? > 0;
+        Ok(Self { largest, is_partial })
     }
 
     pub(super) fn total(&self) -> u64 {
-        self.0.iter().map(|group| group.count).sum()
-    }
-
-    /// Whether the count may have stopped short.
-    pub(super) fn is_partial(&self) -> bool {
-        self.0.len() == COUNTED_GROUPS || self.total() == COUNTED_BY_BROKER
+        self.largest.iter().map(|group| group.count).sum()
     }
 }
 
@@ -134,12 +133,12 @@ pub(super) async fn groups(
     let reading = admin.read_groups(query?.0).await;
     let reading = reading.ok_or_else(|| Refusal::internal("the count was interrupted"))?;
     let groups = reading.result.as_ref().map_err(Error::clone)?;
-    let shown = groups.0.iter().take(SHOWN_GROUPS).map(|group| {
+    let shown = groups.largest.iter().take(SHOWN_GROUPS).map(|group| {
         json!({ "subscriber": group.subscriber, "group": group.error, "count": group.count })
     });
     Ok(Json(json!({
         "total": groups.total(),
-        "partial": groups.is_partial(),
+        "partial": groups.is_partial,
         "age_seconds": reading.taken.elapsed().as_secs_f64(),
         "groups": shown.collect::<Vec<_>>(),
     })))
@@ -157,13 +156,11 @@ impl Bulk {
     /// Counted afresh, since someone is about to decide by it.
     async fn count(&self, admin: &Admin) -> Answer {
         let bus = admin.host.bus();
-        let all = admin.read_groups(Search::default()).await;
-        let total = all.and_then(|all| Some(all.result.as_ref().ok()?.total()));
-        let (mut matched, mut partial) = (0, total == Some(COUNTED_BY_BROKER));
+        let (mut matched, mut partial) = (0, false);
         for search in &self.filters {
             let groups = Groups::count(bus.clone(), search.filter()).await?;
             matched += groups.total();
-            partial |= groups.is_partial();
+            partial |= groups.is_partial;
         }
         Ok(Json(json!({ "matched": matched, "partial": partial })))
     }

@@ -98,7 +98,7 @@ impl Admin {
             lines.named(&name).set_schedule(schedule.to_string(), Some(next));
         }
         backlogs.into_iter().flatten().for_each(|backlog| lines.add_stored(backlog));
-        for group in groups.into_iter().flat_map(|groups| &groups.0) {
+        for group in groups.into_iter().flat_map(|groups| &groups.largest) {
             if let Some(line) = group.subscriber.as_ref().and_then(|name| lines.0.get_mut(name)) {
                 line.dead_letters += group.count;
             }
@@ -113,7 +113,7 @@ impl Admin {
             store_error,
             age_seconds: oldest.map_or(0.0, |taken| taken.elapsed().as_secs_f64()),
             dead_letters: groups.map_or(0, |groups| groups.total()),
-            dead_letters_partial: groups.is_some_and(|groups| groups.is_partial()),
+            dead_letters_partial: groups.is_some_and(|groups| groups.is_partial),
             unheard_events: stats.unheard_events,
             evicted_dead_letters: stats.evicted_dead_letters,
             lines: lines.0.into_values().collect(),

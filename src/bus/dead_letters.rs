@@ -82,6 +82,20 @@ impl Bus {
         Ok(groups)
     }
 
+    /// How many dead letters lie beyond the reach of listing and counting, which read only the first
+    /// 10,000 messages of RabbitMQ's error queue. Replaying and discarding do reach them.
+    ///
+    /// # Errors
+    ///
+    /// If the broker fails.
+    pub async fn unlisted_dead_letters(&self) -> Result<u64, Error> {
+        let mut unlisted = 0;
+        for store in self.routes.remotes() {
+            unlisted += store.unlisted_dead_letters().await?;
+        }
+        Ok(unlisted)
+    }
+
     /// Sends each dead letter that matches to its subscriber again, oldest first. One that had no
     /// subscriber goes to those that its event has now.
     ///

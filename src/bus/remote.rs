@@ -89,6 +89,10 @@ pub(crate) trait Store: Any + Send + Sync {
         filter: &Filter,
         limit: usize,
     ) -> Result<Vec<ErrorGroup>, Error>;
+    /// How many lie beyond the reach of the two calls above.
+    async fn unlisted_dead_letters(&self) -> Result<u64, Error> {
+        Ok(0)
+    }
     async fn replay(&self, filter: &Filter) -> Result<Replayed, Error>;
     async fn discard(&self, filter: &Filter) -> Result<u64, Error>;
 

@@ -124,6 +124,12 @@ impl Shared {
         scan.end().await.map(|()| ErrorGroup::count(&records))
     }
 
+    pub(super) async fn unlisted_letters(&self) -> Result<u64, Error> {
+        let scan = Scan::begin(self, u32::MAX).await?;
+        let unlisted = scan.left.saturating_sub(MOST_LISTED);
+        scan.end().await.map(|()| unlisted.into())
+    }
+
     /// Sends a failure record again, and removes the dead letters that it stands for.
     pub(super) async fn resend(&self, message: Message) -> Result<Fate, Error> {
         publish::check(&message)?;

@@ -286,6 +286,10 @@ impl Store for Broker {
         self.0.group_letters(filter).await
     }
 
+    async fn unlisted_dead_letters(&self) -> Result<u64, Error> {
+        self.0.unlisted_letters().await
+    }
+
     async fn replay(&self, filter: &Filter) -> Result<Replayed, Error> {
         self.0.clear_letters(filter, true).await
     }
