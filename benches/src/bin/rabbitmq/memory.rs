@@ -16,7 +16,7 @@ use crate::site::{Load, Site};
 use crate::{ours, raw};
 
 const PERCENTS: [u64; 4] = [10, 40, 70, 100];
-const OUTAGE: Duration = Duration::from_secs(20);
+const OUTAGE: Duration = Duration::from_secs(60);
 
 pub fn measure(options: &Options) -> Result<()> {
     let figures = PERCENTS.map(|percent| format!("at {percent}%"));
@@ -26,7 +26,7 @@ pub fn measure(options: &Options) -> Result<()> {
         .default_rounds(1)
         .note(
             "`backlog` consumes a million messages of 200 bytes. In `outage` the broker is out of \
-             reach for 20 s, while 1,000 tasks keep publishing 64 KB with a timeout of 0.5 s.",
+             reach for 60 s, while 1,000 tasks keep publishing 64 KB with a timeout of 0.5 s.",
         );
     let sidework = |run: fn() -> _| vec![Contender::new("sidework", Role::Subject, run)];
     table.measure("backlog", sidework(|| on_fresh_runtime(Site::with(&backlog))))?;
