@@ -97,6 +97,13 @@ async fn our_failure_is_found_behind_a_long_run_of_theirs() {
 
     let newest = host.bus().dead_letters(1).await.unwrap();
     assert_eq!(Vec::from_iter(newest.iter().map(|record| record.id)), [id]);
+    assert_eq!(host.bus().unlisted_dead_letters().await.unwrap(), 0);
+
+    for _ in 0..8904 {
+        peer.send("", &site.errors, BasicProperties::default(), error.clone()).await;
+    }
+    peer.has_ready(&site.errors, 10_005).await;
+    assert_eq!(host.bus().unlisted_dead_letters().await.unwrap(), 5);
     host.shutdown().await;
 }
 
