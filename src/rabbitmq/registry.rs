@@ -145,11 +145,14 @@ impl Shared {
                 .map(|feed| (feed.line.name.to_string(), feed.subscription.binding.clone())),
         );
         let mut backlogs = Vec::new();
-        for Binding { subscriber, event, queue, .. } in bindings.into_values() {
+        for Binding { subscriber, event, queue, retired, .. } in bindings.into_values() {
             let channel = self.channel().await?;
             let Some(queue) = self.consuming.in_time(inspect_queue(&channel, &queue)).await? else {
                 continue;
             };
+            if retired && queue.message_count() == 0 {
+                continue;
+            }
             let marker = topology::pause_marker(&self.config, &subscriber);
             backlogs.push(Backlog {
                 paused: self.consuming.in_time(topology::is_paused(&channel, &marker)).await?,
@@ -159,7 +162,7 @@ impl Shared {
                 deferred: 0,
                 claimed: 0,
                 processes: queue.consumer_count().into(),
-                retired: false,
+                retired,
                 schedule: None,
                 next_tick: None,
             });
@@ -187,7 +190,9 @@ impl Shared {
         Ok(true)
     }
 
-    /// Unbinds the queue, moves what it holds to the error queue, and deletes it.
+    /// Unbinds the queue, and moves what it holds to the error queue.
+    ///
+    /// The queue itself stays: the broker would drop a pending retry that came back to none.
     pub(super) async fn retire(&self, subscriber: &str) -> Result<Option<u64>, Error> {
         let mut registry = self.registry().await?;
         let Some(binding) = registry.subscribers.remove(subscriber) else { return Ok(None) };
@@ -235,14 +240,17 @@ impl Shared {
                 link.in_time(channel.basic_ack(tag, BasicAckOptions::default())).await?;
                 buried += 1;
             }
-            for queue in [queue, topology::pause_marker(&self.config, subscriber)] {
-                link.in_time(channel.queue_delete(queue, QueueDeleteOptions::default())).await?;
-            }
+            let marker = topology::pause_marker(&self.config, subscriber);
+            link.in_time(channel.queue_delete(marker, QueueDeleteOptions::default())).await?;
         }
         let channel = self.channel().await?;
         let held = link.in_time(Registry::hold_some(&channel, &self.config)).await?;
-        self.rewrite(&channel, held, |registry| drop(registry.subscribers.remove(subscriber)))
-            .await?;
+        self.rewrite(&channel, held, |registry| {
+            registry
+                .subscribers
+                .insert(subscriber.to_owned(), Binding { retired: true, ..binding });
+        })
+        .await?;
         Ok(Some(buried))
     }
 }

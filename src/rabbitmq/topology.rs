@@ -95,6 +95,8 @@ pub(super) struct Binding {
     pub(super) event: String,
     pub(super) queue: String,
     pub(super) topics: Vec<String>,
+    #[serde(default)]
+    pub(super) retired: bool,
 }
 
 pub(super) struct Subscription {
@@ -174,6 +176,7 @@ impl Subscription {
             event: line.source.event.name.to_owned(),
             queue,
             topics,
+            retired: false,
         };
         Ok(Self { binding, route: route.clone(), every_replica, arguments })
     }

@@ -230,7 +230,28 @@ async fn a_tool_with_none_of_the_code_sees_pauses_publishes_and_retires() {
     assert_eq!(tool.retire("mail").await.unwrap(), 3);
     assert_mentions(&dead_letters(&tool, 3).await[0].error, &["retired"]);
     assert_eq!(tool.backlogs().await.unwrap(), []);
-    assert_eq!(site.peer().await.inspect(&site.queue("shop", "mail")).await, None);
+    tool.shutdown().await;
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
+async fn a_retry_that_is_pending_when_its_subscriber_retires_is_not_lost() {
+    let (site, seen) = (Site::new(), Seen::new());
+    let settings = Settings::new().retry(Retry::attempts(2).backoff(secs(3), secs(3)));
+    let host = site.host("shop").subscribe_with("mail", settings, failing(&seen, 1));
+    let host = host.start().await.unwrap();
+    let tool = site.unrouted("shop", |_| ()).start().await.unwrap();
+    let id = host.bus().publish(Number(1)).await.unwrap();
+    seen.wait_for(1).await;
+    host.shutdown().await;
+
+    let mut buried = tool.retire("mail").await.unwrap();
+    if buried == 0 {
+        let is_back = async || tool.backlogs().await.unwrap().iter().any(|each| each.retired);
+        eventually("the retry", is_back).await;
+        buried = tool.retire("mail").await.unwrap();
+    }
+    assert_eq!((buried, dead_letters(&tool, 1).await[0].id), (1, id));
     tool.shutdown().await;
 }
 

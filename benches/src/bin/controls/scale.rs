@@ -155,7 +155,7 @@ impl Batch {
                 Control::Delay => plain().delay(self.hold + self.scatter(serial)),
                 Control::Retry => self.failing_once(work, failures),
                 Control::DistinctKeys => plain().key(serial.to_string()),
-                Control::OneKey => plain().key("key".to_owned()),
+                Control::OneKey => plain().key("key"),
                 Control::Unique => plain().unique(serial.to_string()),
                 Control::Priority => plain().priority(match serial % 3 {
                     0 => Priority::High,
