@@ -96,10 +96,11 @@ impl Source for Deliveries {
     #[inline]
     fn launch(
         (handler, desk, event_type): &Self::Worker,
-        delivery: Delivery,
+        launch: &mut Option<Delivery>,
         turn: &mut Turn,
         task: &mut Option<BoxTask>,
     ) -> JobResult {
+        let Some(delivery) = launch.take() else { return Ok(()) };
         let cx = Context::new(Arc::clone(desk), turn, delivery.id, delivery.published_at);
         let event = match delivery.payload {
             Payload::Shared(event) => event,

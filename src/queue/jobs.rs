@@ -66,11 +66,11 @@ impl Source for Jobs {
     #[inline]
     fn launch(
         (): &(),
-        (job, _): Self::Launch,
+        launch: &mut Option<Self::Launch>,
         turn: &mut Turn,
         task: &mut Option<BoxTask>,
     ) -> JobResult {
-        *task = job;
+        *task = launch.as_mut().and_then(|(job, _)| job.take());
         if let Some((task, token)) = task.as_mut().zip(turn.token.take()) {
             task.as_mut().start(token);
         }

@@ -186,7 +186,7 @@ impl Queue {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&self, ticket: Ticket<'_, Jobs>, job: Job) -> Result<(), EnqueueError> {
         let Job { task, place, controls, .. } = job;
         if let Some(controls) = &controls

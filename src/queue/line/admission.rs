@@ -207,7 +207,7 @@ impl<S: Source> Line<S> {
 
 impl<'a, S: Source> Ticket<'a, S> {
     /// Accepts the entry, or hands it back.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(self, mut entry: Entry<S::Item>) -> Result<(), Refused<'a, S>> {
         let Self { line, pool, number } = self;
         std::mem::forget(self);

@@ -53,10 +53,11 @@ pub(crate) trait Source: Sized + Send + Sync + 'static {
 
     fn span(line: &Line<Self>, launch: &Self::Launch, parent: Option<Id>) -> Span;
 
-    /// Calls the application's closure, and leaves its future in `task`.
+    /// Calls the application's closure, and leaves its future in `task`. It takes from `launch`
+    /// at least what is the application's; moving the whole of it would be slower.
     fn launch(
         worker: &Self::Worker,
-        launch: Self::Launch,
+        launch: &mut Option<Self::Launch>,
         turn: &mut Turn,
         task: &mut Option<BoxTask>,
     ) -> JobResult;

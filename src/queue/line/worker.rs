@@ -146,9 +146,7 @@ impl<S: Source> Hands<S> {
         if let Some(launch) = launch.as_ref().filter(|_| Origin::is_tracing()) {
             attempt.span = Origin::span(origin.as_deref(), |parent| S::span(line, launch, parent));
         }
-        attempt.start(cx, |task| {
-            launch.take().map_or(Ok(()), |launch| S::launch(worker, launch, turn, task))
-        })
+        attempt.start(cx, |task| S::launch(worker, launch, turn, task))
     }
 }
 
