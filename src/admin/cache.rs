@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use crate::Error;
 
 /// An answer is kept this many times as long as it took, which bounds the store's share of the work.
-const REST_FACTOR: u32 = 100;
+const REST_FACTOR: u32 = 250;
 const SHORTEST_REST: Duration = Duration::from_secs(1);
 const LONGEST_REST: Duration = Duration::from_secs(60);
 /// How long a request waits for a new answer when there is an older one to give.
