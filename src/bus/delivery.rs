@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tracing::{Id, Span, error_span, info, warn};
+use tracing::{Id, Span, error_span, info};
 
 use super::context::Desk;
 use super::event::{AnyEvent, EventType, Micros};
@@ -126,7 +126,10 @@ impl Source for Deliveries {
     }
 
     fn settle(line: &Line<Self>, entry: &mut Entry<Delivery>, outcome: &Outcome) {
-        log_progress(&line.name, entry, outcome);
+        if let Outcome::Cancelled(reason) = outcome {
+            let (subscriber, id) = (&*line.name, entry.item.id);
+            info!(target: "sidework", subscriber, %id, "delivery {}", cancellation(*reason));
+        }
         match &entry.item.payload {
             Payload::Shared(event) => settle_in_memory(line, entry, event, outcome),
             Payload::Remote(parcel) => parcel.settle(verdict(line, entry, outcome)),
@@ -136,20 +139,6 @@ impl Source for Deliveries {
     fn release(&self) {
         let wiring = self.wiring.lock().take();
         crate::work::discard(wiring);
-    }
-}
-
-fn log_progress(subscriber: &str, entry: &Entry<Delivery>, outcome: &Outcome) {
-    let (id, attempt) = (entry.item.id, entry.attempts);
-    match outcome {
-        Outcome::Retry(failure, retry_in) => {
-            let error = failure.message();
-            warn!(target: "sidework", subscriber, %id, attempt, error, ?retry_in, "delivery failed, and will be retried");
-        }
-        Outcome::Cancelled(reason) => {
-            info!(target: "sidework", subscriber, %id, "delivery {}", cancellation(*reason))
-        }
-        _ => {}
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
-use tracing::{Id, Span, error, error_span, info, warn};
+use tracing::{Id, Span, error, error_span, info};
 
 use super::line::{Entry, Kind, Line, Source, Turn};
 use crate::config::Retry;
@@ -97,10 +97,6 @@ impl Source for Jobs {
                 let verb = if failure.panicked() { "panicked" } else { "failed" };
                 error!(target: "sidework", %job, attempt, error = failure.message(), "job {verb}");
             }
-            Outcome::Retry(failure, retry_in) => {
-                let error = failure.message();
-                warn!(target: "sidework", %job, attempt, error, ?retry_in, "job failed, and will be retried");
-            }
             Outcome::Cancelled(Interrupt::Shutdown) => {
                 info!(target: "sidework", %job, "job cancelled by shutdown")
             }
@@ -113,9 +109,12 @@ impl Source for Jobs {
                     "job {job} on queue {queue:?} gets no retry after shutdown: {error:?}"
                 );
             }
-            // The line sums these up in one warning.
-            Outcome::Succeeded | Outcome::Aborted | Outcome::NeverStarted | Outcome::TurnedAway => {
-            }
+            // The line logs what there is to say of these.
+            Outcome::Succeeded
+            | Outcome::Retry(..)
+            | Outcome::Aborted
+            | Outcome::NeverStarted
+            | Outcome::TurnedAway => {}
         }
     }
 }

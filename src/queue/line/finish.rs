@@ -23,7 +23,7 @@ impl<S: Source> Line<S> {
         took: Option<Duration>,
         yields: bool,
     ) -> Next {
-        let (mut ended, mut unsettled) = (None, None);
+        let (mut ended, mut unsettled, mut retried) = (None, None, None);
         let next = self.update(|state, effects| {
             let seat = &mut state.seats[hands.seat];
             ended = seat.entry.take();
@@ -34,18 +34,34 @@ impl<S: Source> Line<S> {
                 self.meter.ran(took);
             }
             let failure = hands.attempt.failure.as_ref();
-            if failure.is_some() || seat.interrupt.is_some() || S::is_remote(&entry.item) {
-                let outcome = self.judge(entry, failure, seat.interrupt);
-                seat.activity = Activity::Settling(outcome.tally());
-                seat.abort.store(false, Ordering::Relaxed);
-                unsettled = Some(outcome);
-                return Next::Rest;
+            // A local success or retry needs no settling, so this one visit to the lock does it all.
+            if failure.is_none() && seat.interrupt.is_none() && !S::is_remote(&entry.item) {
+                self.count(state, Tally::Succeeded);
+                state.backlog.release_key(entry);
+                return self.move_on(state, effects, hands, yields);
             }
-            // A local success needs no settling, so this one visit to the lock does everything.
-            self.count(state, Tally::Succeeded);
-            state.backlog.release_key(entry);
-            self.move_on(state, effects, hands, yields)
+            let outcome = self.judge(entry, failure, seat.interrupt);
+            seat.activity = Activity::Settling(outcome.tally());
+            seat.abort.store(false, Ordering::Relaxed);
+            if let Outcome::Retry(failure, delay) = &outcome {
+                state.retries += 1;
+                self.meter.retried();
+                retried = Some((entry.attempts, failure.clone(), *delay));
+                if let Some(mut entry) = ended.take_if(|entry| !S::is_remote(&entry.item)) {
+                    S::restore(&mut entry.item, hands.attempt.take_task());
+                    self.defer(state, effects, entry, failure.clone(), *delay);
+                    return self.move_on(state, effects, hands, yields);
+                }
+            }
+            unsettled = Some(outcome);
+            Next::Rest
         });
+        if let Some((attempt, failure, retry_in)) = retried {
+            // The span names the work.
+            let _entered = hands.attempt.span.enter();
+            let (item, error) = (S::KIND.item_noun(), failure.message());
+            tracing::warn!(target: "sidework", attempt, error, ?retry_in, "{item} failed, and will be retried");
+        }
         match (ended, unsettled) {
             (Some(entry), Some(outcome)) => return self.settle(hands, entry, outcome, yields),
             (Some(entry), None) if entry.controls.is_some() => {
@@ -120,52 +136,20 @@ impl<S: Source> Line<S> {
         &self,
         hands: &mut Hands<S>,
         mut entry: Entry<S::Item>,
-        mut outcome: Outcome,
+        outcome: Outcome,
         yields: bool,
     ) -> Next {
         hands.attempt.span.in_scope(|| S::settle(self, &mut entry, &outcome));
-        let mut retry = None;
-        if let Outcome::Retry(failure, delay) = &outcome
-            && !S::is_remote(&entry.item)
-        {
-            S::restore(&mut entry.item, hands.attempt.take_task());
-            entry.pool = Some(Pool::Deferred);
-            retry = Some((failure.clone(), *delay));
-        }
         hands.attempt.clear();
-
-        let (ended, next) = self.update(|state, effects| {
+        let next = self.update(|state, effects| {
             if state.phase == Phase::Halted {
-                self.release(state, effects, entry.pool.take());
-                return (Some(entry), Next::Exit);
+                return Next::Exit;
             }
-            if matches!(outcome, Outcome::Retry(..)) {
-                state.retries += 1;
-                self.meter.retried();
-            }
-            // The handle may have looked for the job while it was in neither seat nor backlog.
-            if retry.is_some() && entry.watch().is_some_and(|watch| watch.is_cancelled()) {
-                self.release(state, effects, entry.pool.take());
-                (retry, outcome) = (None, Outcome::Cancelled(Interrupt::Request));
-            }
-            let ended = if let Some((failure, delay)) = retry.take() {
-                self.defer(state, effects, entry, failure, delay);
-                None
-            } else {
-                self.count(state, outcome.tally());
-                state.backlog.release_key(&entry);
-                Some(entry)
-            };
-            (ended, self.move_on(state, effects, hands, yields))
+            self.count(state, outcome.tally());
+            state.backlog.release_key(&entry);
+            self.move_on(state, effects, hands, yields)
         });
-
-        if let Some(mut entry) = ended {
-            if let Some((failure, _)) = retry {
-                outcome = Outcome::NeverRetried(failure);
-                S::settle(self, &mut entry, &outcome);
-            }
-            self.conclude(entry, &outcome, None, next);
-        }
+        self.conclude(entry, &outcome, None, next);
         next
     }
 
@@ -180,6 +164,7 @@ impl<S: Source> Line<S> {
         let controls = entry.controls.get_or_insert_default();
         controls.last_failure = Some(failure);
         controls.due = None;
+        entry.pool = Some(Pool::Deferred);
         entry.ready_at = self.pace.stamp_if_sampled(state.retries);
         let due = (!delay.is_zero()).then(|| Instant::now() + delay);
         if let Some(due) = due {

@@ -16,6 +16,13 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
+    pub(super) fn item_noun(self) -> &'static str {
+        match self {
+            Self::Queue => "job",
+            Self::Subscriber => "delivery",
+        }
+    }
+
     pub(crate) fn noun(self) -> &'static str {
         match self {
             Self::Queue => "queue",
@@ -65,7 +72,7 @@ pub(crate) trait Source: Sized + Send + Sync + 'static {
     /// `None` for an item that cannot run twice.
     fn retry<'a>(line: &'a Line<Self>, entry: &'a Entry<Self::Item>) -> Option<&'a Retry>;
 
-    /// Puts back the closure that `prepare` took, for a retry.
+    /// Puts back the closure that `prepare` took, for a retry. Called under the line's lock.
     fn restore(_item: &mut Self::Item, _task: Option<BoxTask>) {}
 
     /// Whether a store or broker holds the item: it is told of every outcome, and keeps retries.
@@ -76,7 +83,7 @@ pub(crate) trait Source: Sized + Send + Sync + 'static {
     /// A name for logs and statistics.
     fn describe(entry: &Entry<Self::Item>) -> String;
 
-    /// Logs and records any outcome but a local success.
+    /// Logs and records any outcome but a local success or retry.
     fn settle(line: &Line<Self>, entry: &mut Entry<Self::Item>, outcome: &Outcome);
 
     /// Drops what the application gave the source: it may hold the host, and so this line.
