@@ -1,5 +1,8 @@
 //! Events through RabbitMQ. Most of these need the broker that `SIDEWORK_TEST_AMQP_URL` names.
 
+#[cfg(all(feature = "admin", feature = "postgres", feature = "sqlite"))]
+#[path = "../support/shop.rs"]
+mod shop;
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -30,13 +30,33 @@ impl Database {
 
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
-async fn only_a_committed_event_reaches_the_broker() {
-    let (site, database, seen) = (Site::new(), Database::new(), Seen::new());
+async fn only_an_event_committed_in_sqlite_reaches_the_broker() {
+    let database = Database::new();
+    commit_and_roll_back(|config| database.set(config), database.connect()).await;
+}
+
+#[cfg(all(feature = "admin", feature = "postgres"))]
+#[tokio::test]
+#[ignore = "needs RabbitMQ and PostgreSQL"]
+async fn only_an_event_committed_in_postgres_reaches_the_broker() {
+    let database = crate::shop::Backend::postgres().await;
+    let store = &database.config.store;
+    let connect = async { sqlx::PgConnection::connect(store.url.as_ref().unwrap()).await.unwrap() };
+    commit_and_roll_back(|config| config.store = store.clone(), connect).await;
+}
+
+async fn commit_and_roll_back<C: Connection>(
+    set: impl Fn(&mut Config),
+    connect: impl Future<Output = C>,
+) where
+    for<'a> sqlx::Transaction<'a, C::Database>: sidework::Connection,
+{
+    let (site, seen) = (Site::new(), Seen::new());
     let report = seen.handler(|number: Arc<Number>, cx| (number.0, cx.event_id()));
     let crm = site.host("crm").subscribe_with("mail", Settings::new().topics(["eu"]), report);
     let crm = crm.start().await.unwrap();
-    let shop = site.host_with("shop", |config| database.set(config)).start().await.unwrap();
-    let (mut connection, bus) = (database.connect().await, shop.bus());
+    let shop = site.host_with("shop", set).start().await.unwrap();
+    let (mut connection, bus) = (connect.await, shop.bus());
     let event = |number| Publication::new(Number(number)).topic("eu");
 
     let mut transaction = connection.begin().await.unwrap();

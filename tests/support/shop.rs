@@ -1,6 +1,6 @@
 //! A service with dead letters to look at, on any backend: for the dashboard's and the command's tests.
 
-#![allow(dead_code, reason = "each binary uses a part of this")]
+#![allow(dead_code, unused_imports, unused_macros, reason = "each binary uses a part of this")]
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
