@@ -1,6 +1,9 @@
 //! The public error.
 
 use std::fmt;
+use std::sync::Arc;
+
+use crate::host::ShutdownReport;
 
 /// What went wrong, in words that name the cause.
 ///
@@ -10,6 +13,7 @@ use std::fmt;
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    report: Option<Arc<ShutdownReport>>,
 }
 
 /// The class of an [`Error`], for callers that react to it.
@@ -36,12 +40,14 @@ pub enum ErrorKind {
     Job,
     /// The database or the broker failed, or did not answer in time.
     Store,
+    /// The work runs in another process, which has to be asked itself.
+    Elsewhere,
 }
 
 impl Error {
     /// An error of the application's own, for example from [`Subscriber::build`](crate::Subscriber::build).
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), report: None }
     }
 
     /// A name that matches nothing, with the names that there are.
@@ -58,6 +64,16 @@ impl Error {
             ErrorKind::NotFound,
             format!("unknown {what} {name:?}; the known ones are {known:?}"),
         )
+    }
+
+    pub(crate) fn with_report(self, report: ShutdownReport) -> Self {
+        Self { report: Some(Arc::new(report)), ..self }
+    }
+
+    /// The report of the shutdown that followed, if [`Builder::run`](crate::Builder::run) returned
+    /// this error because a service failed.
+    pub fn shutdown_report(&self) -> Option<&ShutdownReport> {
+        self.report.as_deref()
     }
 
     /// The class of this error.

@@ -5,6 +5,7 @@ pub mod admin;
 mod bus;
 mod config;
 mod error;
+mod health;
 mod host;
 #[cfg(doctest)]
 mod manual;
@@ -27,9 +28,8 @@ pub use config::{
     Retry, Settings, ShutdownConfig, StoreConfig,
 };
 pub use error::{Error, ErrorKind};
-pub use host::{
-    Builder, Handle, Health, Host, HostStats, ServiceContext, ShutdownReport, shutdown_signal,
-};
+pub use health::Health;
+pub use host::{Builder, Handle, Host, HostStats, ServiceContext, ShutdownReport, shutdown_signal};
 pub use queue::line::{Priority, RunningWork, Stats, Timing};
 pub use queue::{BackgroundTaskQueue, Enqueue, EnqueueError, Job, JobFailure, JobHandle, Queue};
 #[cfg(feature = "rabbitmq")]

@@ -15,6 +15,8 @@ use crate::work::{Counts, JobOutput, JobResult};
 
 /// A queue and a bus that record what they are given, and run nothing unasked.
 ///
+/// The bus refuses an event whose JSON does not read back, which on a store would be a dead letter.
+///
 /// ```
 /// # use sidework::testing::Recorder;
 /// # use sidework::{Event, Job};
@@ -140,7 +142,7 @@ impl Recorder {
     ///
     /// # Errors
     ///
-    /// The handler's own.
+    /// The handler's own, or that the event's JSON does not read back.
     pub async fn deliver<E: Event, Fut>(
         &self,
         event: E,
@@ -149,6 +151,7 @@ impl Recorder {
     where
         Fut: Future<Output: JobOutput<Value = ()>>,
     {
+        crate::bus::check_round_trip(&event)?;
         let desk = Arc::new(Desk { queue: self.queue(), bus: self.bus(), seat: None });
         let (turn, now) = (Turn { id: 0, attempt: 1, token: None }, Micros::now());
         handler(Arc::new(event), Context::new(desk, &turn, EventId::new(now), now))

@@ -3,6 +3,7 @@
 pub mod contender;
 pub mod options;
 pub mod process;
+pub mod proxy;
 pub mod queues;
 pub mod statistics;
 pub mod table;

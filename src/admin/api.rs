@@ -15,8 +15,8 @@ use serde_json::{Value, json};
 use super::{Admin, history, letters, prometheus, status};
 use crate::{Error, ErrorKind};
 
-/// Room for a log line that holds a payload of the default `bus.max_payload`, escaped.
-const LARGEST_RECORD: usize = 32 << 20;
+/// Room for a log line that holds the largest payload that can be replayed, escaped.
+const LARGEST_RECORD: usize = 513 << 20;
 
 pub(super) type Shared = State<Arc<Admin>>;
 pub(super) type Body<T> = Result<Json<T>, JsonRejection>;
@@ -106,7 +106,7 @@ struct Work {
 async fn cancel(State(admin): Shared, body: Body<Work>) -> Answer {
     let Work { name, id } = body?.0;
     let id = id.parse().map_err(|_| Refusal::invalid("\"id\" is not the id of running work"))?;
-    Ok(Json(json!({ "cancelled": admin.host.cancel(&name, id)? })))
+    Ok(Json(json!({ "cancelled": admin.host.cancel_anywhere(&name, id).await? })))
 }
 
 /// An answer of the form `{"error": ".."}`.
@@ -141,6 +141,7 @@ impl From<Error> for Refusal {
             ErrorKind::Invalid => StatusCode::BAD_REQUEST,
             ErrorKind::NotFound => StatusCode::NOT_FOUND,
             ErrorKind::Duplicate => StatusCode::CONFLICT,
+            ErrorKind::Elsewhere => StatusCode::MISDIRECTED_REQUEST,
             ErrorKind::Full | ErrorKind::Closed | ErrorKind::Store => {
                 StatusCode::SERVICE_UNAVAILABLE
             }

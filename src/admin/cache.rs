@@ -11,7 +11,8 @@ use tokio::time::Instant;
 
 use crate::Error;
 
-/// An answer is kept this many times as long as it took, which bounds the store's share of the work.
+/// An answer is kept this many times as long as the quicker of the last two took. That bounds the
+/// store's share of the work, and one stall changes nothing.
 const REST_FACTOR: u32 = 250;
 const SHORTEST_REST: Duration = Duration::from_secs(1);
 const LONGEST_REST: Duration = Duration::from_secs(60);
@@ -22,6 +23,7 @@ const MOST_KEYS: usize = 32;
 pub(super) struct Reading<T> {
     pub(super) result: Result<T, Error>,
     pub(super) taken: Instant,
+    took: Duration,
     expires: Instant,
 }
 
@@ -90,6 +92,7 @@ impl<K: Eq + Hash + Default, T: Send + Sync + 'static> Cache<K, T> {
             // The default key is the one that every page asks for.
             slots.retain(|key, _| *key == K::default());
         }
+        let took_before = older.as_ref().filter(|it| it.result.is_ok()).map(|older| older.took);
         // Old figures must not stand in for new ones. An old error may, or every scrape during an
         // outage would wait for the store's timeout.
         let older = older.filter(|older| older.is_recent() || older.result.is_err());
@@ -100,9 +103,11 @@ impl<K: Eq + Hash + Default, T: Send + Sync + 'static> Cache<K, T> {
             let began = Instant::now();
             let result = query.await;
             let taken = Instant::now();
-            let rest = if result.is_ok() { (taken - began) * REST_FACTOR } else { Duration::ZERO };
+            let took = taken - began;
+            let usual = took_before.filter(|_| result.is_ok()).unwrap_or_default().min(took);
+            let rest = usual * REST_FACTOR;
             let expires = taken + rest.clamp(SHORTEST_REST, LONGEST_REST);
-            sender.send_replace(Some(Arc::new(Reading { result, taken, expires })));
+            sender.send_replace(Some(Arc::new(Reading { result, taken, took, expires })));
         });
         slot
     }

@@ -1,21 +1,24 @@
 //! The API's dead letters.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use axum::Json;
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
 use super::api::{Answer, Body, Refusal, Shared};
 use super::cache::Reading;
 use super::{Admin, timestamp};
-use crate::{Bus, Error, ErrorGroup, EventId, FailureRecord, Filter};
+use crate::{Bus, Cursor, Error, ErrorGroup, EventId, FailureRecord, Filter};
 
 const COUNTED_GROUPS: usize = 10_000;
 const SHOWN_GROUPS: usize = 100;
 const LARGEST_PAGE: usize = 1_000;
+/// How many bytes of payloads are read at once, and about the most that a page holds.
+const PAGE_BYTES: usize = 8 << 20;
 /// How many bytes of a payload a listing shows.
 const PREVIEW: usize = 4 << 10;
 
@@ -28,12 +31,23 @@ pub(super) struct Search {
     id: Option<EventId>,
     group: Option<String>,
     text: Option<String>,
+    #[serde(default, deserialize_with = "cursor")]
+    cursor: Option<Cursor>,
+    #[serde(default, deserialize_with = "cursor")]
+    until: Option<Cursor>,
+}
+
+fn cursor<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Cursor>, D::Error> {
+    let text = Option::<String>::deserialize(input)?;
+    text.map(|text| text.parse().map_err(serde::de::Error::custom)).transpose()
 }
 
 impl Search {
     fn filter(&self) -> Filter {
-        let Self { subscriber, event, id, group, text } = self;
+        let Self { subscriber, event, id, group, text, cursor, until } = self;
         let filter = id.iter().copied().fold(Filter::all(), Filter::id);
+        let filter = cursor.iter().copied().fold(filter, Filter::at);
+        let filter = until.iter().copied().fold(filter, Filter::until);
         let filter = subscriber.iter().fold(filter, Filter::subscriber);
         let filter = event.iter().fold(filter, Filter::event);
         let filter = group.iter().fold(filter, Filter::error_group);
@@ -76,7 +90,12 @@ pub(super) struct Listing {
     id: Option<EventId>,
     group: Option<String>,
     text: Option<String>,
-    before: Option<String>,
+    #[serde(default, deserialize_with = "cursor")]
+    cursor: Option<Cursor>,
+    #[serde(default, deserialize_with = "cursor")]
+    until: Option<Cursor>,
+    #[serde(default, deserialize_with = "cursor")]
+    before: Option<Cursor>,
     limit: Option<usize>,
     #[serde(default)]
     whole: bool,
@@ -86,19 +105,33 @@ pub(super) async fn list(
     State(admin): Shared,
     query: Result<Query<Listing>, QueryRejection>,
 ) -> Answer {
-    let Listing { subscriber, event, id, group, text, before, limit, whole } = query?.0;
-    let mut filter = Search { subscriber, event, id, group, text }.filter();
-    if let Some(before) = before {
-        filter = filter.before(before.parse()?);
-    }
+    let Listing { subscriber, event, id, group, text, cursor, until, before, limit, whole } =
+        query?.0;
+    let filter = Search { subscriber, event, id, group, text, cursor, until }.filter();
     let limit = limit.unwrap_or(50);
     if !(1..=LARGEST_PAGE).contains(&limit) {
         return Err(Refusal::invalid(format!("\"limit\" must be from 1 to {LARGEST_PAGE}")));
     }
-    let mut records = admin.host.bus().find_dead_letters(&filter, limit + 1).await?;
-    let next = (records.len() > limit).then(|| records[limit - 1].cursor.to_string());
-    records.truncate(limit);
-    let records = records.into_iter().map(|record| describe(&record, whole)).collect();
+    let (mut records, mut last, mut shown_bytes) = (Vec::new(), before, 0);
+    // A few megabytes at a time, since a page shows only the start of each payload.
+    let next = 'page: loop {
+        let filter = last.into_iter().fold(filter.clone().page_bytes(PAGE_BYTES), Filter::before);
+        let found = admin.host.bus().find_dead_letters(&filter, limit + 1 - records.len()).await?;
+        let mut read_bytes = 0;
+        for record in &found {
+            if records.len() == limit || shown_bytes >= PAGE_BYTES {
+                break 'page last.map(|cursor| cursor.to_string());
+            }
+            let size = record.payload.as_ref().map_or(0, String::len);
+            read_bytes += size;
+            shown_bytes += if whole { size } else { 0 };
+            records.push(describe(record, whole));
+            last = Some(record.cursor);
+        }
+        if read_bytes < PAGE_BYTES {
+            break None;
+        }
+    };
     let mut page = json!({ "next": next });
     page["dead_letters"] = Value::Array(records);
     Ok(Json(page))
@@ -110,10 +143,12 @@ fn describe(record: &FailureRecord, whole: bool) -> Value {
     let longest = if whole { usize::MAX } else { PREVIEW };
     let mut described = json!({
         "id": record.id,
+        "cursor": record.cursor.to_string(),
         "event": record.event,
         "subscriber": record.subscriber,
         "published_at": timestamp(record.published_at),
         "failed_at": timestamp(record.failed_at()),
+        "due_at": record.due_at.map(timestamp),
         "attempts": record.attempts,
         "error": record.error,
         "key": record.key,
@@ -153,16 +188,27 @@ pub(super) struct Bulk {
 }
 
 impl Bulk {
-    /// Counted afresh, since someone is about to decide by it.
+    /// Counted afresh, since someone is about to decide by it. `until` bounds what was counted.
     async fn count(&self, admin: &Admin) -> Answer {
-        let bus = admin.host.bus();
-        let (mut matched, mut partial) = (0, false);
+        let (bus, now) = (admin.host.bus(), Cursor::from(SystemTime::now()));
+        let mut newest = None;
         for search in &self.filters {
-            let groups = Groups::count(bus.clone(), search.filter()).await?;
+            let first = bus.find_dead_letters(&search.filter(), 1).await?.pop();
+            newest = newest.max(first.map(|record| record.cursor));
+        }
+        // What a broker's listing does not reach may be newer than all that it does.
+        let mut partial = bus.unlisted_dead_letters().await? > 0;
+        let until = if partial { newest.max(Some(now)) } else { newest };
+        // With no match, a bound that nothing can meet.
+        let until = until.unwrap_or(Cursor::from(SystemTime::UNIX_EPOCH));
+        let mut matched = 0;
+        for search in &self.filters {
+            let bounded = search.filter().until(search.until.map_or(until, |own| own.min(until)));
+            let groups = Groups::count(bus.clone(), bounded).await?;
             matched += groups.total();
             partial |= groups.is_partial;
         }
-        Ok(Json(json!({ "matched": matched, "partial": partial })))
+        Ok(Json(json!({ "matched": matched, "partial": partial, "until": until.to_string() })))
     }
 }
 

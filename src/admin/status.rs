@@ -10,13 +10,14 @@ use serde::Serialize;
 use super::api::Shared;
 use super::letters::Search;
 use super::{Admin, timestamp};
-use crate::{Backlog, Counts, Stats, Timing};
+use crate::{Backlog, Counts, Health, Stats, Timing};
 
 #[derive(Serialize)]
 pub(super) struct Status {
     now: String,
     pub(super) ready: bool,
     problems: Vec<String>,
+    warnings: Vec<String>,
     /// If set, the shared figures or the dead letters are missing.
     pub(super) store_error: Option<String>,
     /// The age of the older of the store's two answers.
@@ -104,12 +105,13 @@ impl Admin {
             }
         }
 
-        let problems = self.host.health().problems;
+        let Health { problems, warnings, .. } = self.host.health();
         let oldest = ages.into_iter().flatten().min();
         Status {
             now: timestamp(SystemTime::now()),
             ready: problems.is_empty(),
             problems,
+            warnings,
             store_error,
             age_seconds: oldest.map_or(0.0, |taken| taken.elapsed().as_secs_f64()),
             dead_letters: groups.map_or(0, |groups| groups.total()),

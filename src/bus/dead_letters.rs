@@ -2,29 +2,42 @@
 
 use std::cmp::Reverse;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use super::event::Micros;
-use super::json::Request;
+use super::json::{Request, check_size};
 use super::{
     Bus, Delivery, ErrorGroup, EventId, FailureRecord, Fate, Filter, Message, Payload, Replayed,
     SubscriberLine, WhenFull,
 };
 use crate::error::{Error, ErrorKind};
-use crate::queue::line::Placement;
+use crate::queue::line::{Due, Placement};
+use crate::work::wall_time;
 
 impl Bus {
     /// Publishes an event from JSON: a failure record, or a whole log line that holds one.
     ///
     /// Only `event` and `payload` are needed. With `subscriber` it runs that one; without, all of
-    /// them. A replay keeps `id` and `published_at`, and takes the record off the dead letters.
+    /// them. A replay keeps `id` and `published_at`, waits for `due_at`, and takes the record off
+    /// the dead letters.
     ///
     /// # Errors
     ///
     /// Bad JSON, an unknown event or subscriber, or a payload that does not fit its type, is larger
     /// than `bus.max_payload` or is nested more than 127 levels deep. The error is logged too.
+    /// A record that stays in memory may be larger, as its event could.
     pub async fn publish_json(&self, json: &str) -> Result<EventId, Error> {
-        let published =
-            async { self.send_json(Request::parse(json, self.routes.config.max_payload)?).await };
+        let published = async {
+            let mut request = Request::parse(json, self.routes.config.max_payload)?;
+            // One subscriber that is gone must not keep the record from the others.
+            let mut first_error = None;
+            for subscriber in std::mem::take(&mut request.other_subscribers) {
+                let own = Request { subscriber: Some(subscriber), ..request.clone() };
+                first_error = first_error.or(self.send_json(own).await.err());
+            }
+            let id = self.send_json(request).await?;
+            first_error.map_or(Ok(id), Err)
+        };
         published.await.inspect_err(|error| {
             tracing::error!(target: "sidework", error = error.to_string(), "cannot publish from JSON");
         })
@@ -59,7 +72,13 @@ impl Bus {
             records.extend(store.dead_letters(filter, limit).await?);
         }
         records.sort_by_key(|record| Reverse(record.cursor));
-        records.truncate(limit);
+        let mut bytes = 0;
+        let has_room = |record: &&FailureRecord| {
+            let before = bytes;
+            bytes += record.payload_size();
+            filter.page_bytes.is_none_or(|most| before < most)
+        };
+        records.truncate(records.iter().take(limit).take_while(has_room).count());
         Ok(records)
     }
 
@@ -157,19 +176,26 @@ impl Bus {
         let (lines, delivery) = self.resolve(&message)?;
         let (id, placement) = (message.id, message.placement.clone());
         let (event, subscriber) = (message.event.to_string(), message.subscriber.clone());
+        let payload =
+            delivery.as_ref().filter(|_| !lines.is_empty()).map(|_| message.payload.clone());
         let reservation = self.reserve(lines, &placement, WhenFull::Wait).await?;
         let store =
             self.routes.remote_for(&event).filter(|_| subscriber.is_none() || lines.is_empty());
         let is_stored = match store {
-            Some(store) => store.resend(message).await? == Fate::Accepted,
+            Some(store) => {
+                check_size(&message.payload, self.routes.config.max_payload)?;
+                store.resend(message).await? == Fate::Accepted
+            }
             None => false,
         };
         if lines.is_empty() && !is_stored {
             return Err(self.nobody_for(&event, subscriber.as_deref()));
         }
-        if let Some(delivery) = delivery {
+        if let Some((delivery, payload)) = delivery.zip(payload) {
             // Before delivering: the replay may fail into a new record at once.
-            self.routes.letters.discard(&Filter { id: Some(id), subscriber, ..Filter::all() });
+            self.routes
+                .letters
+                .forget(&Filter { subscriber, ..Filter::all().id(id).event(event) }, &payload);
             reservation.deliver(delivery, &placement);
         }
         Ok(id)
@@ -221,7 +247,9 @@ fn request_of(record: FailureRecord) -> Option<Request> {
         id: Some(record.id),
         event: record.event,
         subscriber: record.subscriber,
+        other_subscribers: Vec::new(),
         published_at: Some(record.published_at.into()),
+        due_at: record.due_at.map(Micros::from),
         key: record.key,
         payload: record.payload?,
     })
@@ -229,14 +257,18 @@ fn request_of(record: FailureRecord) -> Option<Request> {
 
 fn message_of(request: Request) -> Message {
     let published_at = request.published_at.unwrap_or_else(Micros::now);
+    let due = request.due_at.map(SystemTime::from).filter(|time| *time > wall_time());
     Message {
         id: request.id.unwrap_or_else(|| EventId::new(published_at)),
         event: request.event.into(),
         subscriber: request.subscriber,
         published_at,
         payload: request.payload,
-        placement: Placement { key: request.key.map(Arc::from), ..Placement::default() },
+        placement: Placement {
+            key: request.key.map(Arc::from),
+            due: due.map(Due::At),
+            ..Placement::default()
+        },
         keep_unheard: false,
-        is_replay: true,
     }
 }

@@ -1,7 +1,6 @@
 //! Deliveries as the work of a line.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use tracing::{Id, Span, error_span, info};
@@ -10,11 +9,12 @@ use super::context::Desk;
 use super::event::{AnyEvent, EventType, Micros};
 use super::memory::MemoryLetters;
 use super::subscriber::Handler;
+use super::undone::{Undone, Unserialized};
 use super::{Bus, Context, Cursor, EventId, FailureRecord, Parcel, Verdict};
 use crate::config::Retry;
 use crate::queue::Queue;
 use crate::queue::line::{Entry, Kind, Line, Source, Turn};
-use crate::work::{BoxTask, Interrupt, JobError, JobResult, Outcome};
+use crate::work::{BoxTask, Interrupt, JobResult, Outcome};
 
 /// One event on its way to one subscriber.
 #[derive(Clone)]
@@ -41,8 +41,7 @@ pub(crate) struct Deliveries {
     letters: Arc<MemoryLetters>,
     /// Present from the host's start to its halt.
     wiring: Mutex<Option<Wiring>>,
-    /// The records of what shutdown left undone.
-    undone: Mutex<Vec<FailureRecord>>,
+    undone: Arc<Undone>,
 }
 
 #[derive(Clone)]
@@ -53,16 +52,12 @@ pub(crate) struct Wiring {
 }
 
 impl Deliveries {
-    pub(super) fn new(event: EventType, letters: Arc<MemoryLetters>) -> Self {
-        Self { event, letters, wiring: Mutex::default(), undone: Mutex::default() }
+    pub(super) fn new(event: EventType, letters: Arc<MemoryLetters>, undone: Arc<Undone>) -> Self {
+        Self { event, letters, wiring: Mutex::default(), undone }
     }
 
     pub(crate) fn wire(&self, wiring: Wiring) {
         *self.wiring.lock() = Some(wiring);
-    }
-
-    pub(crate) fn take_undone(&self) -> Vec<FailureRecord> {
-        std::mem::take(&mut self.undone.lock())
     }
 }
 
@@ -104,9 +99,8 @@ impl Source for Deliveries {
         let cx = Context::new(Arc::clone(desk), turn, delivery.id, delivery.published_at);
         let event = match delivery.payload {
             Payload::Shared(event) => event,
-            Payload::Remote(parcel) => {
-                (event_type.decode)(parcel.payload()).map_err(JobError::permanent)?
-            }
+            // Retried like any failure: in a rolling deploy, another build may be able to read it.
+            Payload::Remote(parcel) => parcel.decode(event_type)?,
         };
         *task = Some(handler(event, cx)?);
         Ok(())
@@ -164,13 +158,9 @@ fn verdict(line: &Line<Deliveries>, entry: &Entry<Delivery>, outcome: &Outcome) 
     let attempts = entry.attempts;
     match (outcome, final_error(outcome)) {
         (Outcome::Succeeded, _) => Verdict::Done,
-        // In whole milliseconds, so that a mass of retries takes few statements.
-        (Outcome::Retry(_, delay), _) => Verdict::Retry {
-            attempts,
-            delay: Duration::from_millis(delay.as_micros().div_ceil(1000) as u64),
-        },
+        (Outcome::Retry(_, delay), _) => Verdict::Retry { attempts, delay: *delay },
         (_, Some(error)) => {
-            record_of(line, entry, error.to_owned(), None).log(false);
+            record_of(line, entry, error.to_owned()).log(false);
             Verdict::Dead { attempts, error: error.to_owned() }
         }
         _ => Verdict::Return,
@@ -183,7 +173,7 @@ fn settle_in_memory(
     event: &AnyEvent,
     outcome: &Outcome,
 ) {
-    let mut error = match (outcome, final_error(outcome)) {
+    let error = match (outcome, final_error(outcome)) {
         (Outcome::Succeeded | Outcome::Retry(..), _) => return,
         (_, Some(error)) => error.to_owned(),
         (Outcome::Cancelled(reason), _) => cancellation(*reason).to_owned(),
@@ -193,34 +183,27 @@ fn settle_in_memory(
         }
         _ => "not started before shutdown".to_owned(),
     };
-    let source = &line.source;
-    let payload = (source.event.encode)(&**event).transpose().unwrap_or_else(|cause| {
-        error = format!("{error} ({cause})");
-        None
-    });
-    let record = record_of(line, entry, error, payload);
-    record.log(!source.event.sensitive);
-    if final_error(outcome).is_none() {
-        source.undone.lock().push(record.clone());
+    let Deliveries { event: event_type, letters, undone, .. } = &line.source;
+    let record = record_of(line, entry, error);
+    let delivery = Unserialized { record, event: Arc::clone(event), event_type: *event_type };
+    match final_error(outcome) {
+        Some(_) => drop(delivery.file(letters, &mut 1)),
+        None => undone.add(delivery, letters),
     }
-    source.letters.keep(record);
 }
 
-fn record_of(
-    line: &Line<Deliveries>,
-    entry: &Entry<Delivery>,
-    error: String,
-    payload: Option<String>,
-) -> FailureRecord {
+fn record_of(line: &Line<Deliveries>, entry: &Entry<Delivery>, error: String) -> FailureRecord {
     FailureRecord {
         id: entry.item.id,
         event: line.source.event.name.to_owned(),
         subscriber: Some(line.name.to_string()),
+        other_subscribers: Vec::new(),
         published_at: entry.item.published_at.into(),
+        due_at: entry.due_at(),
         attempts: entry.attempts,
         error,
         key: entry.key().map(ToString::to_string),
-        payload,
+        payload: None,
         cursor: Cursor::now(),
     }
 }

@@ -140,7 +140,7 @@ impl FromStr for EventId {
 }
 
 /// Microseconds since 1970: the precision that records and stores keep.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Micros(pub(crate) i64);
 
 impl Micros {
@@ -230,6 +230,14 @@ pub(crate) fn encode<E: Event>(event: &E) -> Result<String, Error> {
         ErrorKind::Invalid,
         format!("event {:?} cannot be serialized: {cause}", E::NAME),
     ))
+}
+
+/// Fails for an event that a store could not hand back to its subscribers.
+#[cfg(feature = "testing")]
+pub(crate) fn check_round_trip<E: Event>(event: &E) -> Result<(), Error> {
+    decode::<E>(&encode(event)?).map(drop).map_err(|error| {
+        Error::new(ErrorKind::Invalid, format!("its own JSON does not read back: {error}"))
+    })
 }
 
 fn decode<E: Event>(json: &str) -> Result<E, Error> {

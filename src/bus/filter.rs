@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
+use std::time::SystemTime;
 
 use super::event::Micros;
 use super::{EventId, FailureRecord};
@@ -17,6 +18,9 @@ pub struct Filter {
     pub(crate) error: Option<String>,
     pub(crate) text: Option<String>,
     pub(crate) before: Option<Cursor>,
+    pub(crate) until: Option<Cursor>,
+    pub(crate) at: Option<Cursor>,
+    pub(crate) page_bytes: Option<usize>,
 }
 
 impl Filter {
@@ -37,7 +41,7 @@ impl Filter {
         Self { event: Some(name.into()), ..self }
     }
 
-    /// Those of this one event.
+    /// Those of the event with this id.
     #[must_use]
     pub fn id(self, id: EventId) -> Self {
         Self { id: Some(id), ..self }
@@ -61,12 +65,34 @@ impl Filter {
         Self { before: Some(cursor), ..self }
     }
 
+    /// None newer than the record with this cursor. With that of the newest record shown, a change
+    /// leaves alone what has failed since.
+    #[must_use]
+    pub fn until(self, cursor: Cursor) -> Self {
+        Self { until: Some(cursor), ..self }
+    }
+
+    /// The one record with this cursor. An id and a subscriber can match several.
+    #[must_use]
+    pub fn at(self, cursor: Cursor) -> Self {
+        Self { at: Some(cursor), ..self }
+    }
+
+    /// Ends a listed page early, with the record whose payload brings it to this many bytes. Only an
+    /// empty page is then the last. It does not limit a count or a change.
+    #[must_use]
+    pub fn page_bytes(self, bytes: usize) -> Self {
+        Self { page_bytes: Some(bytes.max(1)), ..self }
+    }
+
     pub(crate) fn matches(&self, record: &FailureRecord) -> bool {
         let contains = |text: &String| {
             record.error.contains(text)
                 || record.payload.as_ref().is_some_and(|json| json.contains(text))
         };
         self.before.is_none_or(|before| record.cursor < before)
+            && self.until.is_none_or(|until| record.cursor <= until)
+            && self.at.is_none_or(|at| record.cursor == at)
             && self.id.is_none_or(|id| id == record.id)
             && (self.subscriber.is_none() || self.subscriber == record.subscriber)
             && self.event.as_ref().is_none_or(|event| *event == record.event)
@@ -76,7 +102,7 @@ impl Filter {
 }
 
 /// A dead letter's place in time. It survives a trip through `Display` and `FromStr`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Cursor {
     pub(crate) time: Micros,
     pub(crate) serial: i64,
@@ -85,6 +111,13 @@ pub struct Cursor {
 impl Cursor {
     pub(crate) fn now() -> Self {
         Self { time: Micros::now(), serial: 0 }
+    }
+}
+
+/// A place after every dead letter that was made until this time.
+impl From<SystemTime> for Cursor {
+    fn from(time: SystemTime) -> Self {
+        Self { time: time.into(), serial: i64::MAX }
     }
 }
 

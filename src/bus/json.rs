@@ -8,15 +8,23 @@ use serde_json::value::RawValue;
 
 use super::EventId;
 use super::event::Micros;
+use super::log_line::{self, LogLine};
+use crate::config::LARGEST_PAYLOAD;
 use crate::error::{Error, ErrorKind};
 
 /// The deepest payload that serde_json reads.
 const DEEPEST: usize = 127;
-/// The target of the log lines that hold failure records.
-const TARGET: &str = "sidework::failure";
 
 /// Writes valid JSON on one line, in a form that no log formatter rewrites.
 pub(super) fn write_line(json: &str, out: &mut impl Write) -> fmt::Result {
+    // Compact ASCII, as nearly all JSON from serde is, needs no second look.
+    let is_plain =
+        |bytes: &[u8]| bytes.iter().fold(true, |all, byte| all & (b' '..=b'~').contains(byte));
+    let has_gaps =
+        || [": ", ", ", " }", " ]"].iter().any(|gap| json.contains(gap)) || json.trim() != json;
+    if is_plain(json.as_bytes()) && !has_gaps() {
+        return out.write_str(json);
+    }
     let mut strings = Strings::default();
     let mut copied = 0;
     for (at, c) in json.char_indices() {
@@ -81,11 +89,14 @@ fn check_depth(payload: &str) -> Result<(), Error> {
 }
 
 /// What `publish_json` was asked to publish.
+#[derive(Clone)]
 pub(crate) struct Request {
     pub(crate) id: Option<EventId>,
     pub(crate) event: String,
     pub(crate) subscriber: Option<String>,
+    pub(crate) other_subscribers: Vec<String>,
     pub(crate) published_at: Option<Micros>,
+    pub(crate) due_at: Option<Micros>,
     pub(crate) key: Option<String>,
     pub(crate) payload: String,
 }
@@ -98,7 +109,12 @@ struct Fields<'a> {
     id: Option<EventId>,
     event: String,
     subscriber: Option<String>,
+    #[serde(default)]
+    other_subscribers: Vec<String>,
     published_at: Option<String>,
+    due_at: Option<String>,
+    #[serde(rename = "bytes")]
+    _bytes: Option<u64>,
     key: Option<String>,
     #[serde(rename = "attempts")]
     _attempts: Option<u64>,
@@ -114,9 +130,14 @@ fn present<'de, D: Deserializer<'de>>(input: D) -> Result<Option<&'de RawValue>,
 }
 
 impl Request {
+    /// `max_payload` does not bind a whole failure record, since publishing in memory accepts an
+    /// event of any size.
     pub(crate) fn parse(text: &str, max_payload: usize) -> Result<Self, Error> {
+        let is_record =
+            ["{\"v\":1,\"id\":", "{\\\"v\\\":1,"].iter().any(|start| text.contains(start));
+        let max_input = if is_record { LARGEST_PAYLOAD } else { max_payload };
         // The JSON log escapes a record once more, which can double it.
-        let longest = 2 * max_payload + (1 << 20);
+        let longest = 2 * max_input + (1 << 20);
         if text.len() > longest {
             let size = text.len();
             return Err(invalid(format!(
@@ -124,7 +145,12 @@ impl Request {
             )));
         }
         let text = text.trim_start_matches('\u{feff}').trim();
-        let json = record_in_log_line(text).unwrap_or(Cow::Borrowed(text));
+        let json = match log_line::read(text) {
+            LogLine::Record(record) => record,
+            LogLine::Refused(why) => return Err(invalid(why)),
+            // The message of a JSON log line, still in its quotes.
+            LogLine::Other => serde_json::from_str(text).map_or(Cow::Borrowed(text), Cow::Owned),
+        };
         if json.contains('\n') && !json.starts_with(['{', '[']) {
             return Err(invalid(
                 "not valid JSON for one record; publish the lines of a log one at a time",
@@ -143,62 +169,28 @@ impl Request {
         let payload = fields.payload.map(RawValue::get).ok_or_else(|| {
             invalid("the record has no \"payload\"; if it was left out of the log, replay the dead letter")
         })?;
-        check_size(payload, max_payload)?;
+        check_size(payload, if fields.v.is_some() { max_input } else { max_payload })?;
         check_depth(payload)?;
-        let published_at =
-            fields.published_at.map(|time| time.parse::<jiff::Timestamp>()).transpose();
-        let published_at = published_at
-            .map_err(|error| invalid(format!("\"published_at\" is not RFC 3339: {error}")))?;
+        let time = |name: &str, text: Option<String>| {
+            let time = text.map(|text| text.parse::<jiff::Timestamp>()).transpose();
+            let time =
+                time.map_err(|error| invalid(format!("{name:?} is not RFC 3339: {error}")))?;
+            Ok::<_, Error>(time.map(|time| Micros(time.as_microsecond())))
+        };
+        if fields.subscriber.is_none() && !fields.other_subscribers.is_empty() {
+            return Err(invalid("the record has \"other_subscribers\", and no \"subscriber\""));
+        }
         Ok(Self {
             id: fields.id,
             event: fields.event,
             subscriber: fields.subscriber,
-            published_at: published_at.map(|time| Micros(time.as_microsecond())),
+            other_subscribers: fields.other_subscribers,
+            published_at: time("published_at", fields.published_at)?,
+            due_at: time("due_at", fields.due_at)?,
             key: fields.key,
             payload: payload.to_owned(),
         })
     }
-}
-
-/// The failure record in a whole line of the text log or the JSON log, or in a quoted message.
-pub(super) fn record_in_log_line(line: &str) -> Option<Cow<'_, str>> {
-    #[derive(Deserialize)]
-    struct JsonLine {
-        target: Option<String>,
-        message: Option<String>,
-        fields: Option<Box<JsonLine>>,
-    }
-
-    if line.starts_with('"') {
-        return serde_json::from_str(line).ok().map(Cow::Owned);
-    }
-    let in_json_log = |json: &str| {
-        let line: JsonLine = serde_json::from_str(json).ok()?;
-        let message = line.fields.and_then(|fields| fields.message).or(line.message)?;
-        (line.target? == TARGET).then_some(Cow::Owned(message))
-    };
-    if line.starts_with('{') {
-        return in_json_log(line);
-    }
-    // Of several lines, only the last would be found, and the others passed over in silence.
-    if line.contains('\n') {
-        return None;
-    }
-    // `docker compose logs` and the like put a prefix before each line.
-    if let Some(record) = line.find('{').and_then(|start| in_json_log(&line[start..])) {
-        return Some(record);
-    }
-    // Span fields come first, and may quote anything. Only the real record reaches the line's end.
-    const MOST_TRIES: usize = 8;
-    let after_level = &line[line.find("ERROR")?..];
-    let mut candidates =
-        after_level.match_indices(TARGET).take(MOST_TRIES).filter_map(|(at, _)| {
-            let rest = &after_level[at..];
-            Some(&rest[rest.find("{\"v\":")?..])
-        });
-    let first = candidates.clone().next()?;
-    let whole = candidates.find(|json| serde_json::from_str::<&RawValue>(json).is_ok());
-    Some(Cow::Borrowed(whole.unwrap_or(first)))
 }
 
 fn invalid(message: impl Into<String>) -> Error {

@@ -55,8 +55,21 @@ impl MemoryLetters {
         Self { most_records, kept: Mutex::default() }
     }
 
-    /// Keeps a record that has been logged, pushing the oldest out if it must.
-    pub(super) fn keep(&self, mut record: FailureRecord) {
+    /// Keeps a record that has been logged, unless the `to_come` after it would push it out anyway.
+    pub(super) fn keep_unless_pushed_out(
+        &self,
+        to_come: usize,
+        record: impl FnOnce() -> FailureRecord,
+    ) {
+        if to_come < self.most_records {
+            self.keep(record());
+        } else {
+            self.kept.lock().evicted += 1;
+        }
+    }
+
+    /// Pushes the oldest out if it must.
+    fn keep(&self, mut record: FailureRecord) {
         let mut kept = self.kept.lock();
         kept.serial += 1;
         // The system's clock may step back; the order must not.
@@ -102,6 +115,17 @@ impl MemoryLetters {
     /// Whether it was still there.
     pub(super) fn remove(&self, cursor: Cursor) -> bool {
         self.kept.lock().remove(cursor).is_some()
+    }
+
+    /// Removes the dead letters that one run of a record stands for: one for each subscriber, with
+    /// the same payload or else the oldest.
+    pub(super) fn forget(&self, filter: &Filter, payload: &str) {
+        let mut kept = self.kept.lock();
+        let mut cursors = kept.matching(filter);
+        cursors.sort_by_key(|cursor| kept.records[cursor].payload.as_deref() != Some(payload));
+        let mut subscribers = BTreeSet::new();
+        cursors.retain(|cursor| subscribers.insert(kept.records[cursor].subscriber.clone()));
+        cursors.into_iter().for_each(|cursor| drop(kept.remove(cursor)));
     }
 
     pub(super) fn discard(&self, filter: &Filter) -> u64 {

@@ -8,22 +8,22 @@ mod fan_out;
 mod filter;
 mod finite;
 mod json;
+mod log_line;
 mod memory;
+mod mixed;
 mod publish;
 mod record;
 mod remote;
 mod routes;
 mod subscriber;
+mod undone;
 
 use std::fmt;
 use std::sync::Arc;
 
 pub use context::Context;
-#[cfg(feature = "testing")]
-pub(crate) use context::Desk;
 pub(crate) use delivery::{Delivery, Payload, Wiring};
-pub(crate) use event::AnyEvent;
-pub(crate) use event::Micros;
+pub(crate) use event::{AnyEvent, EventType, Micros};
 pub use event::{Event, EventId, Publication};
 pub(crate) use fan_out::{SubscriberLine, WhenFull};
 pub use filter::{Cursor, ErrorGroup, Filter, Replayed};
@@ -33,6 +33,8 @@ pub(crate) use remote::{Calendar, Fate, Message, Parcel, Store, TickChange, Verd
 pub(crate) use routes::Routes;
 pub(crate) use subscriber::Subscription;
 pub use subscriber::{Dependencies, Registration, Subscriber};
+#[cfg(feature = "testing")]
+pub(crate) use {context::Desk, event::check_round_trip};
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub(crate) use {filter::error_group, remote::TickState};
 

@@ -7,8 +7,7 @@ use super::event::{Micros, encode};
 use super::fan_out::Reservation;
 use super::json::check_size;
 use super::{
-    Bus, Delivery, Event, EventId, Fate, Message, Payload, Publication, Store, SubscriberLine,
-    WhenFull,
+    Bus, Delivery, Event, EventId, Fate, Message, Payload, Publication, SubscriberLine, WhenFull,
 };
 use crate::error::{Error, ErrorKind};
 use crate::queue::line::Placement;
@@ -20,9 +19,9 @@ impl Bus {
     /// With a store or broker, `Ok` means that the event would survive a power cut.
     ///
     /// In memory it waits only while a subscriber's line is full and moving. Once a full line has
-    /// stood still for `bus.stall_timeout`, that subscriber's new deliveries become failure records
-    /// until it moves again. On a job's or handler's own task it is admitted over capacity, as
-    /// [`Queue::enqueue`](crate::Queue::enqueue) is.
+    /// stood still for `bus.stall_timeout`, and not for its rate limit, that subscriber's new
+    /// deliveries become failure records until it moves again. On a job's or handler's own task it is
+    /// admitted over capacity, as [`Queue::enqueue`](crate::Queue::enqueue) is.
     ///
     /// An event with no subscriber is accepted, counted, and warned about once.
     ///
@@ -117,13 +116,19 @@ impl Bus {
         let published_at = Micros::now();
         if let Some(store) = self.routes.remote_for(E::NAME) {
             let message = self.message(&event, placement, published_at, !lines.is_empty())?;
-            // Boxed, so that publishing in memory does not carry this future's bytes.
-            return Box::pin(self.send_out(store, message, lines, Arc::new(event), when_full))
-                .await;
+            if !lines.is_empty() {
+                return self
+                    .send_to_both(Arc::clone(store), message, Arc::new(event), when_full)
+                    .await;
+            }
+            let id = message.id;
+            let fates = store.publish(vec![message]).await?;
+            return self.report_fate(E::NAME, fates[0]).map(|()| id);
         }
         let id = EventId::new(published_at);
         #[cfg(feature = "testing")]
         if let Some(recording) = &self.routes.recording {
+            super::check_round_trip(&event)?;
             recording.lock().push((E::NAME, Arc::new(event)));
             return Ok(id);
         }
@@ -134,37 +139,6 @@ impl Bus {
         let delivery = Delivery { id, published_at, payload: Payload::Shared(Arc::new(event)) };
         match reservation.deliver(delivery, &placement) {
             0 => self.report_fate(E::NAME, Fate::Duplicate).map(|()| id),
-            _ => Ok(id),
-        }
-    }
-
-    /// Publishes to a store or broker, and to the `local` subscribers in `lines`.
-    async fn send_out(
-        &self,
-        store: &Arc<dyn Store>,
-        message: Message,
-        lines: &[SubscriberLine],
-        event: super::AnyEvent,
-        when_full: WhenFull,
-    ) -> Result<EventId, Error> {
-        let (id, name) = (message.id, message.event.clone());
-        if lines.is_empty() {
-            let fates = store.publish(vec![message]).await?;
-            return self.report_fate(&name, fates[0]).map(|()| id);
-        }
-        let placement = message.placement.clone();
-        let delivery =
-            Delivery { id, published_at: message.published_at, payload: Payload::Shared(event) };
-        let reservation = self.reserve(lines, &placement, when_full).await?;
-        // From here the event goes to both sides, even if this future is dropped.
-        let mut local = DeliverOnDrop(Some((reservation, delivery)), &placement);
-        let store = Arc::clone(store);
-        let stored = tokio::spawn(async move { store.publish(vec![message]).await }).await;
-        let fates = stored
-            .unwrap_or_else(|_| Err(Error::new(ErrorKind::Closed, "the runtime is shutting down")));
-        let fate = fates.inspect_err(|_| local.0 = None)?[0];
-        match local.deliver() {
-            0 if fate != Fate::Accepted => self.report_fate(&name, Fate::Duplicate).map(|()| id),
             _ => Ok(id),
         }
     }
@@ -197,7 +171,6 @@ impl Bus {
             payload,
             placement,
             keep_unheard: E::KEEP_UNHEARD && !is_heard,
-            is_replay: false,
         })
     }
 
@@ -251,19 +224,5 @@ impl Bus {
             .await?
             .deliver(delivery, &placement);
         Ok(())
-    }
-}
-
-struct DeliverOnDrop<'a>(Option<(Reservation<'a>, Delivery)>, &'a Placement);
-
-impl DeliverOnDrop<'_> {
-    fn deliver(&mut self) -> usize {
-        self.0.take().map_or(0, |(reservation, delivery)| reservation.deliver(delivery, self.1))
-    }
-}
-
-impl Drop for DeliverOnDrop<'_> {
-    fn drop(&mut self) {
-        self.deliver();
     }
 }

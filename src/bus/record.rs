@@ -5,10 +5,16 @@ use std::fmt;
 use std::time::SystemTime;
 
 use serde_json::Value;
+use tracing::Span;
 
 use super::event::Micros;
+use super::log_line::{self, LogLine};
 use super::{Cursor, EventId, json};
-use crate::work::must_log;
+use crate::error::{Error, ErrorKind};
+use crate::work::{FAILURE_TARGET, Witness};
+
+/// Log collectors split long lines, so a longer record is logged with its length.
+const LONGEST_UNMEASURED: usize = 1024;
 
 /// A delivery that did not succeed, with all that is needed to replay it.
 ///
@@ -23,8 +29,13 @@ pub struct FailureRecord {
     pub event: String,
     /// `None` for an event that had no subscriber.
     pub subscriber: Option<String>,
+    /// Further subscribers that the record stands for. Only a shutdown that leaves much undone
+    /// writes such records; a dead letter has none.
+    pub other_subscribers: Vec<String>,
     /// When the event was first published.
     pub published_at: SystemTime,
+    /// When its delay ends, if that had not come when it became a record. A replay waits until then.
+    pub due_at: Option<SystemTime>,
     /// How many attempts were started.
     pub attempts: u32,
     /// The last error with its causes, cut to 16 KiB.
@@ -38,9 +49,27 @@ pub struct FailureRecord {
 }
 
 impl FailureRecord {
-    /// The record's JSON in a line of the text log or the JSON log, if that line reports a failure.
+    /// The record's JSON in a line of a text or JSON log, if that line is sidework's own report of
+    /// a failure. Other lines give `None`, also where users' text in them imitates one.
     pub fn find_in_log_line(line: &str) -> Option<Cow<'_, str>> {
-        json::record_in_log_line(line.trim())
+        match log_line::read(line.trim()) {
+            LogLine::Record(record) => Some(record),
+            LogLine::Refused(_) | LogLine::Other => None,
+        }
+    }
+
+    /// Tells why [`find_in_log_line`](Self::find_in_log_line) passes over a line that seems to hold
+    /// a record.
+    ///
+    /// # Errors
+    ///
+    /// If the record is damaged, the log is wrapped in a collector's JSON, or its format does not
+    /// show whose line this is.
+    pub fn check_log_line(line: &str) -> Result<(), Error> {
+        match log_line::read(line.trim()) {
+            LogLine::Refused(why) => Err(Error::new(ErrorKind::Invalid, why)),
+            LogLine::Record(_) | LogLine::Other => Ok(()),
+        }
     }
 
     /// When it became a dead letter.
@@ -48,9 +77,31 @@ impl FailureRecord {
         self.cursor.time.into()
     }
 
+    pub(crate) fn payload_size(&self) -> usize {
+        self.payload.as_ref().map_or(0, String::len)
+    }
+
+    /// The record of one of its subscribers.
+    pub(super) fn of_subscriber(&self, name: &str) -> Self {
+        Self { subscriber: Some(name.to_owned()), other_subscribers: Vec::new(), ..self.clone() }
+    }
+
     /// `whole` is for a record whose only lasting copy is the log.
     pub(crate) fn log(&self, whole: bool) {
-        must_log!(ERROR, "sidework::failure", "{}", Line { record: self, whole });
+        let mut json = Line { record: self, whole }.to_string();
+        if json.len() > LONGEST_UNMEASURED {
+            json.pop();
+            json = format!("{json},\"bytes\":{}}}", json.len());
+        }
+        let message = Witness::new(json);
+        // Outside its delivery's span it stands in none, since a span's bare name would look like
+        // another target. The text formats hide `log.target`; JSON with no targets keeps it.
+        let span = Span::current();
+        let parent = span.id().filter(|_| {
+            span.metadata().is_some_and(|it| it.target() == "sidework" && it.name() == "delivery")
+        });
+        tracing::error!(target: FAILURE_TARGET, parent: parent, { log.target = FAILURE_TARGET }, "{message}");
+        message.write_if_unseen("ERROR", FAILURE_TARGET);
     }
 }
 
@@ -73,7 +124,13 @@ impl fmt::Display for Line<'_> {
         if let Some(subscriber) = &record.subscriber {
             field("subscriber", &text(subscriber))?;
         }
+        if !record.other_subscribers.is_empty() {
+            field("other_subscribers", &Value::from(&*record.other_subscribers).to_string())?;
+        }
         field("published_at", &text(&Micros::from(record.published_at).to_string()))?;
+        if let Some(due_at) = record.due_at {
+            field("due_at", &text(&Micros::from(due_at).to_string()))?;
+        }
         field("attempts", &record.attempts.to_string())?;
         field("error", &text(&record.error))?;
         if let Some(key) = record.key.as_ref().filter(|_| self.whole) {

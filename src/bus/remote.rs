@@ -11,8 +11,9 @@ use std::time::{Duration, SystemTime};
 use async_trait::async_trait;
 use serde::Serialize;
 
-use super::{ErrorGroup, EventId, FailureRecord, Filter, Micros, Replayed};
+use super::{AnyEvent, ErrorGroup, EventId, EventType, FailureRecord, Filter, Micros, Replayed};
 use crate::error::Error;
+use crate::health::Health;
 use crate::queue::line::Placement;
 
 /// An event on its way out of the process.
@@ -25,8 +26,6 @@ pub(crate) struct Message {
     pub(crate) payload: String,
     pub(crate) placement: Placement,
     pub(crate) keep_unheard: bool,
-    /// Its time is not now.
-    pub(crate) is_replay: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,13 +37,14 @@ pub(crate) enum Fate {
 
 /// A delivery that a store or broker has lent to this process.
 pub(crate) trait Parcel: Send + Sync {
-    fn payload(&self) -> &str;
+    /// Called at most once.
+    fn decode(&self, event: &EventType) -> Result<AnyEvent, Error>;
 
     /// Called once, and never under a line's lock.
     fn settle(&self, verdict: Verdict);
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
     Done,
     Retry {
@@ -70,8 +70,11 @@ pub(crate) trait Store: Any + Send + Sync {
     async fn close(&self) -> Result<(), Error>;
     /// Ends its tasks at once.
     fn abandon(&self);
-    /// Why the process is not ready, if this is the reason.
-    fn problem(&self) -> Option<String>;
+    /// Adds its problems and warnings.
+    fn report(&self, health: &mut Health);
+    /// Whether this process runs that subscriber's deliveries.
+    #[cfg(feature = "testing")]
+    fn consumes(&self, subscriber: &str, event: &str) -> bool;
 
     /// Returns once the messages would survive a power cut, with the fate of each.
     async fn publish(&self, messages: Vec<Message>) -> Result<Vec<Fate>, Error>;
@@ -102,6 +105,12 @@ pub(crate) trait Store: Any + Send + Sync {
     /// Gives the number of deliveries that became dead letters, if it has such a subscriber.
     async fn retire(&self, subscriber: &str) -> Result<Option<u64>, Error>;
 
+    /// Cancels a delivery that runs in another process, and tells whether it still ran. `None` if
+    /// that process cannot be reached this way.
+    async fn cancel_elsewhere(&self, _subscriber: &str, _id: u64) -> Result<Option<bool>, Error> {
+        Ok(None)
+    }
+
     fn calendar(&self) -> Option<&dyn Calendar> {
         None
     }
@@ -119,6 +128,8 @@ pub(crate) struct TickState {
     pub(crate) now: Micros,
     pub(crate) rule: Option<String>,
     pub(crate) next: Option<Micros>,
+    /// The end of the last pause, or now if it lasts.
+    pub(crate) paused_until: Option<Micros>,
 }
 
 /// Made only if the next tick is still `from`.

@@ -10,6 +10,7 @@ use super::delivery::Deliveries;
 use super::event::EventType;
 use super::memory::MemoryLetters;
 use super::subscriber::Subscription;
+use super::undone::Undone;
 use super::{Store, SubscriberLine};
 use crate::config::{BusConfig, Config, Policy, check_name};
 use crate::error::{Error, ErrorKind};
@@ -21,13 +22,14 @@ pub(crate) struct Routes {
     pub(crate) config: BusConfig,
     pub(crate) subscribers: BTreeMap<String, SubscriberLine>,
     pub(crate) letters: Arc<MemoryLetters>,
+    pub(crate) undone: Arc<Undone>,
     pub(super) topics: BTreeMap<&'static str, Topic>,
     /// Set before anything can publish.
     pub(crate) store: OnceLock<Arc<dyn Store>>,
     /// With the names of the events that it carries.
     pub(crate) broker: OnceLock<(BTreeSet<String>, Arc<dyn Store>)>,
     brokered: BTreeSet<&'static str>,
-    host: HostId,
+    pub(crate) host: HostId,
     closed: AtomicBool,
     halted: AtomicBool,
     unheard: AtomicU64,
@@ -54,10 +56,15 @@ impl Routes {
     ) -> Result<Self, Error> {
         let policies = check(config, subscriptions, &brokered)?;
         let letters = Arc::new(MemoryLetters::new(config.bus.max_dead_letters));
+        let undone = Arc::<Undone>::default();
         let (mut subscribers, mut topics) = (BTreeMap::new(), BTreeMap::new());
         for (Subscription { name, event, .. }, policy) in subscriptions.iter().zip(policies) {
-            let line =
-                Line::new(name, policy, Deliveries::new(*event, Arc::clone(&letters)), runtime);
+            let line = Line::new(
+                name,
+                policy,
+                Deliveries::new(*event, Arc::clone(&letters), Arc::clone(&undone)),
+                runtime,
+            );
             let topic =
                 topics.entry(event.name).or_insert(Topic { event: *event, local: Vec::new() });
             if line.policy.local || !(has_store || brokered.contains(event.name)) {
@@ -69,6 +76,7 @@ impl Routes {
             config: config.bus.clone(),
             subscribers,
             letters,
+            undone,
             topics,
             store: OnceLock::new(),
             broker: OnceLock::new(),

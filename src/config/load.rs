@@ -11,6 +11,7 @@ use super::validate::Mistake;
 use crate::error::{Error, ErrorKind};
 
 const PREFIX: &str = "SIDEWORK__";
+const VARIABLE: &str = "environment variable";
 const LARGEST_FILE: u64 = 1 << 20;
 
 pub(super) fn load(file: Option<&Path>) -> Result<Config, Error> {
@@ -26,7 +27,7 @@ pub(super) fn load(file: Option<&Path>) -> Result<Config, Error> {
         else {
             continue;
         };
-        let source = format!("environment variable {name}");
+        let source = format!("{VARIABLE} {name}");
         let value = value.into_string().map_err(|_| problem(&source, "its value is not UTF-8"))?;
         merged.add(&source, key.split("__").map(str::to_owned).collect(), value.into())?;
     }
@@ -91,7 +92,7 @@ impl Merged {
         let mut keys: Vec<String> = Vec::new();
         let mut table = &mut self.tree;
         for (depth, written) in path.iter().enumerate() {
-            let key = spelling(&keys, written, table);
+            let key = spelling(&keys, written, table, source.starts_with(VARIABLE));
             keys.push(key.clone());
             let slot = table.entry(key).or_insert(Value::Null);
             if depth + 1 == path.len() {
@@ -130,11 +131,18 @@ impl Merged {
 }
 
 /// The one spelling of a key. Names of queues and subscribers keep the first one that they had.
-fn spelling(parents: &[String], written: &str, siblings: &Map<String, Value>) -> String {
+fn spelling(
+    parents: &[String],
+    written: &str,
+    siblings: &Map<String, Value>,
+    is_variable: bool,
+) -> String {
     let in_names = parents.first().is_some_and(|table| table == "queues" || table == "subscribers");
     if in_names && parents.len() == 1 {
-        let known = siblings.keys().find(|name| Config::same_name(name, written));
-        return known.map_or(written, String::as_str).to_owned();
+        let known = Config::find_name(written, siblings.keys().map(String::as_str));
+        // A file can spell two names apart that differ only in their punctuation's place.
+        let known = known.filter(|known| is_variable || Config::same_name(known, written));
+        return known.unwrap_or(written).to_owned();
     }
     match written.to_lowercase().replace('-', "_") {
         key if in_names && key == "workers" => "concurrency".to_owned(),

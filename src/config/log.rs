@@ -1,12 +1,15 @@
 //! The `[log]` table, and the tracing set-up that it describes.
 
-use std::io::IsTerminal;
+use std::io::{self, IsTerminal, Write};
 
 use serde::Deserialize;
+use tracing::Metadata;
 use tracing_subscriber::filter::{EnvFilter, LevelFilter};
+use tracing_subscriber::fmt::MakeWriter;
 
 use super::validate::{Mistake, require};
 use crate::error::{Error, ErrorKind};
+use crate::work::FAILURE_TARGET;
 
 /// The `[log]` table, for applications that have no tracing set-up of their own.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -51,7 +54,8 @@ impl Default for LogConfig {
 }
 
 impl LogConfig {
-    /// Installs a global tracing subscriber that writes to standard output.
+    /// Installs a global tracing subscriber that writes to standard output, one line for each
+    /// event: a line break in a message or field is written as `\n`.
     ///
     /// # Errors
     ///
@@ -61,7 +65,7 @@ impl LogConfig {
         let builder =
             if std::io::stdout().is_terminal() { builder } else { builder.with_ansi(false) };
         match self.format {
-            LogFormat::Text => builder.try_init(),
+            LogFormat::Text => builder.with_writer(TextLog).try_init(),
             LogFormat::Json => builder.json().try_init(),
         }
         .map_err(|error| Error::new(ErrorKind::Setup, format!("cannot set up logging: {error}")))
@@ -78,5 +82,41 @@ impl LogConfig {
         require(directives.iter().all(is_valid), "log.level", ALLOWED)?;
         EnvFilter::try_new(directives.join(","))
             .map_err(|_| Mistake { key: "log.level".to_owned(), allowed: ALLOWED.to_owned() })
+    }
+}
+
+/// Keeps users' text from starting a line of its own, or passing for a failure record.
+struct TextLog;
+
+/// The formatter writes each event in one piece.
+struct EventWriter {
+    is_failure_record: bool,
+}
+
+impl MakeWriter<'_> for TextLog {
+    type Writer = EventWriter;
+
+    fn make_writer(&self) -> EventWriter {
+        EventWriter { is_failure_record: false }
+    }
+
+    fn make_writer_for(&self, event: &Metadata<'_>) -> EventWriter {
+        EventWriter { is_failure_record: event.target() == FAILURE_TARGET }
+    }
+}
+
+impl Write for EventWriter {
+    fn write(&mut self, event: &[u8]) -> io::Result<usize> {
+        let text = String::from_utf8_lossy(event);
+        let mut line = text.trim_end_matches('\n').replace('\n', "\\n").replace('\r', "\\r");
+        if !self.is_failure_record && line.contains(FAILURE_TARGET) {
+            line = line.replace(FAILURE_TARGET, "sidework:\\u{3a}failure");
+        }
+        line.push('\n');
+        io::stdout().write_all(line.as_bytes()).map(|()| event.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        io::stdout().flush()
     }
 }

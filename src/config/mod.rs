@@ -2,6 +2,9 @@
 
 mod load;
 mod log;
+mod names;
+#[cfg(feature = "postgres")]
+mod postgres_url;
 mod rabbitmq;
 mod settings;
 mod validate;
@@ -16,10 +19,12 @@ use serde::Deserialize;
 
 use crate::error::Error;
 pub use log::{LogConfig, LogFormat};
+#[cfg(feature = "postgres")]
+pub(crate) use postgres_url::PostgresUrl;
 pub use rabbitmq::{QueueType, RabbitMqConfig};
 pub(crate) use settings::Policy;
 pub use settings::{RateLimit, Retry, Settings};
-pub(crate) use validate::{LONGEST, check_name};
+pub(crate) use validate::{LARGEST_PAYLOAD, LONGEST, check_name};
 
 /// Every setting of a host. `config.example.toml` shows them all, with their defaults.
 ///
@@ -67,6 +72,12 @@ impl Config {
     pub fn from_env() -> Result<Self, Error> {
         load::load(None)
     }
+
+    /// What is valid, and has no effect: the parameters of a URL that are ignored. The host logs
+    /// these at start.
+    pub fn warnings(&self) -> Vec<String> {
+        self.check_urls().unwrap_or_default()
+    }
 }
 
 /// The `[queue]` table.
@@ -107,7 +118,7 @@ pub struct BusConfig {
     #[serde(deserialize_with = "values::whole")]
     pub max_deferred: usize,
     /// How long a full line may stand still before its new deliveries become failure records.
-    /// Default: 10 s.
+    /// Default: 1 minute.
     #[serde(deserialize_with = "values::duration")]
     pub stall_timeout: Duration,
     /// How many dead letters are kept in memory. Default: 10,000.
@@ -124,7 +135,7 @@ impl Default for BusConfig {
             capacity: 10_000,
             concurrency: 16,
             max_deferred: 100_000,
-            stall_timeout: Duration::from_secs(10),
+            stall_timeout: Duration::from_secs(60),
             max_dead_letters: 10_000,
             max_payload: 8 << 20,
         }
@@ -167,7 +178,7 @@ pub struct StoreConfig {
     /// How long a process may be silent before others take over its deliveries. Default: 10 s.
     #[serde(deserialize_with = "values::duration")]
     pub lease: Duration,
-    /// How long the database may take to answer. Default: 10 s.
+    /// How long the database may take to answer, or to come up at start. Default: 10 s.
     #[serde(deserialize_with = "values::duration")]
     pub timeout: Duration,
     /// A direct way to PostgreSQL for `LISTEN`, where `url` goes through a transaction pooler.

@@ -27,7 +27,7 @@ pub struct RabbitMqConfig {
     pub queue_type: QueueType,
     /// Where failures go. Default: EasyNetQ's, `EasyNetQ_Default_Error_Queue`.
     pub error_queue: String,
-    /// How long the broker may take to answer or confirm. Default: 10 s.
+    /// How long the broker may take to answer or confirm, or to come up at start. Default: 10 s.
     #[serde(deserialize_with = "values::duration")]
     pub timeout: Duration,
     /// A PEM file of certificates to trust beside the system's.
@@ -82,7 +82,7 @@ impl Default for RabbitMqConfig {
 
 impl RabbitMqConfig {
     pub(crate) fn service(&self) -> &str {
-        self.service.as_deref().unwrap_or_default()
+        self.service.as_deref().unwrap_or_default().trim()
     }
 
     pub(super) fn validate(&self) -> Result<(), Mistake> {
@@ -92,7 +92,7 @@ impl RabbitMqConfig {
             "rabbitmq.error_queue",
             "expected 1 to 255 bytes, not starting with \"amq.\"",
         )?;
-        let Some(url) = &self.url else { return Ok(()) };
+        let Some(url) = self.url.as_deref().map(str::trim) else { return Ok(()) };
         let is_tls = url.starts_with("amqps://");
         require(
             is_tls || url.starts_with("amqp://"),

@@ -176,7 +176,7 @@ impl Settings {
         keys.into_iter().find_map(|(key, is_set)| is_set.then_some(key))
     }
 
-    fn or(&self, other: &Self) -> Self {
+    pub(super) fn or(&self, other: &Self) -> Self {
         Self {
             capacity: self.capacity.or(other.capacity),
             concurrency: self.concurrency.or(other.concurrency),
@@ -312,13 +312,6 @@ impl Config {
             name,
             settings.resolve(bus.capacity, bus.concurrency, bus.max_deferred),
         )
-    }
-
-    /// Whether two spellings mean the same queue or subscriber. An environment variable can
-    /// spell neither letter case nor punctuation.
-    pub(crate) fn same_name(one: &str, other: &str) -> bool {
-        let fold = |c: char| if c.is_alphanumeric() { c.to_ascii_lowercase() } else { '_' };
-        one.chars().map(fold).eq(other.chars().map(fold))
     }
 }
 

@@ -9,8 +9,11 @@ use crate::error::{Error, ErrorKind};
 pub(crate) const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 const MOST_ITEMS: usize = 100_000_000;
 const MOST_WORKERS: usize = 100_000;
-const LARGEST_PAYLOAD: usize = 256 << 20;
+pub(crate) const LARGEST_PAYLOAD: usize = 256 << 20;
 const LONGEST_NAME: usize = 200;
+const SQLITE_PARAMETERS: &[&str] = &["mode", "cache", "immutable", "vfs"];
+const AMQP_PARAMETERS: &[&str] =
+    &["auth_mechanism", "channel_max", "connection_timeout", "frame_max", "heartbeat"];
 
 /// A setting that is out of range.
 pub(crate) struct Mistake {
@@ -57,14 +60,68 @@ impl Config {
             "store.lease",
             "expected at least 500ms",
         )?;
-        let Some(url) = &self.store.url else { return Ok(()) };
-        let (feature, is_built) = match url.split_once(':') {
+        let Some(url) = &self.store.url else { return self.check_urls().map(drop) };
+        let (feature, is_built) = match url.trim().split_once(':') {
             Some(("sqlite", _)) => ("sqlite", cfg!(feature = "sqlite")),
             Some(("postgres" | "postgresql", _)) => ("postgres", cfg!(feature = "postgres")),
             _ => return require(false, "store.url", "expected sqlite://PATH or postgres://…"),
         };
-        require(is_built, "store.url", &format!("this URL needs sidework's `{feature}` feature"))
+        require(is_built, "store.url", &format!("this URL needs sidework's `{feature}` feature"))?;
+        self.check_urls().map(drop)
     }
+
+    /// Gives a warning for each parameter that is ignored.
+    pub(super) fn check_urls(&self) -> Result<Vec<String>, Mistake> {
+        let urls = [
+            ("store.url", &self.store.url),
+            ("store.listen_url", &self.store.listen_url),
+            ("rabbitmq.url", &self.rabbitmq.url),
+        ];
+        let mut warnings = Vec::new();
+        for (key, url) in urls {
+            let Some(url) = url.as_deref().map(str::trim) else { continue };
+            let mistake = |allowed| Mistake { key: key.to_owned(), allowed };
+            require(
+                !url.contains(char::is_control),
+                key,
+                "expected one line, with no control characters",
+            )?;
+            let ignored = match url.split(':').next() {
+                Some("amqp" | "amqps") if key == "rabbitmq.url" => {
+                    other_parameters(url, AMQP_PARAMETERS)
+                }
+                Some("sqlite") if key == "store.url" => {
+                    let unknown = other_parameters(url, SQLITE_PARAMETERS);
+                    let rule = format!(
+                        "SQLite takes the parameters {SQLITE_PARAMETERS:?}, not {unknown:?}"
+                    );
+                    require(unknown.is_empty(), key, &rule).map(|()| unknown)?
+                }
+                #[cfg(feature = "postgres")]
+                Some("postgres" | "postgresql") => {
+                    super::PostgresUrl::parse(url).map_err(mistake)?.ignored
+                }
+                _ => {
+                    return Err(mistake(
+                        "expected postgres://…, with sidework's `postgres` feature".to_owned(),
+                    ));
+                }
+            };
+            warnings.extend(
+                ignored.iter().map(|name| format!("{key}: the parameter {name:?} is ignored")),
+            );
+        }
+        Ok(warnings)
+    }
+}
+
+/// The names of a URL's parameters that are not among those known.
+fn other_parameters(url: &str, known: &[&str]) -> Vec<String> {
+    // After the last `@`, so that no part of a password with a `?` in it passes for one.
+    let after_user = url.rsplit('@').next().unwrap_or_default();
+    let pairs = after_user.split_once('?').into_iter().flat_map(|(_, query)| query.split('&'));
+    let names = pairs.filter_map(|pair| pair.split('=').next());
+    names.filter(|name| !name.is_empty() && !known.contains(name)).map(str::to_owned).collect()
 }
 
 pub(super) fn check_policy(policy: &Policy) -> Result<(), Mistake> {

@@ -62,7 +62,8 @@ impl Builder {
     }
 
     /// Adds a [service](Self::service) that is started again, with backoff, when it fails or panics.
-    /// Only the failure of its last attempt shuts the host down.
+    /// Only the failure of its last attempt shuts the host down. The count starts again after a run
+    /// of five minutes.
     pub fn restarting_service<F, Fut>(
         mut self,
         name: impl Into<String>,
@@ -212,7 +213,7 @@ impl Builder {
     /// # Errors
     ///
     /// An impossible setting, a repeated name, a missing dependency, or a store or broker that
-    /// cannot be reached.
+    /// cannot be reached within its `timeout`.
     ///
     /// # Panics
     ///
@@ -229,6 +230,7 @@ impl Builder {
     /// # Errors
     ///
     /// Those of [`start`](Self::start); or, after the shutdown, the failure of a service, by name.
+    /// That error [carries the report](Error::shutdown_report).
     pub async fn run(self) -> Result<ShutdownReport, Error> {
         let mut signals = Signals::listen()?;
         let mut host = tokio::select! {
@@ -248,7 +250,10 @@ impl Builder {
             report = host.finished() => report,
             never = escalate => never,
         };
-        report.service_error.clone().map_or(Ok(report), Err)
+        match report.service_error.clone() {
+            Some(error) => Err(error.with_report(report)),
+            None => Ok(report),
+        }
     }
 }
 

@@ -11,13 +11,15 @@ use tokio_util::sync::CancellationToken;
 
 use super::service::ServiceStatus;
 use super::shutdown::Urgency;
-use super::{Health, HostStats, ShutdownReport};
+use super::{HostStats, ShutdownReport};
 use crate::bus::{Backlog, Bus};
 use crate::config::{Config, ShutdownConfig};
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
+use crate::health::Health;
 use crate::queue::line::{Control, Quiet, RunningWork};
 use crate::queue::{Queue, Runtime};
 use crate::schedule::{Schedule, Ticker};
+use crate::work::HostId;
 
 /// All that a [`Host`](crate::Host) offers but its shutdown. Clones are cheap.
 #[derive(Clone)]
@@ -51,11 +53,8 @@ impl Handle {
     /// If there is none of that name.
     pub fn named_queue(&self, name: &str) -> Result<Queue, Error> {
         let queues = &self.parts.queues;
-        let respelt =
-            || queues.iter().find(|(key, _)| Config::same_name(key, name)).map(|(_, queue)| queue);
-        queues
-            .get(name)
-            .or_else(respelt)
+        Config::find_name(name, queues.keys().map(String::as_str))
+            .and_then(|name| queues.get(name))
             .cloned()
             .ok_or_else(|| Error::unknown("queue", name, queues.keys()))
     }
@@ -98,8 +97,9 @@ impl Handle {
             .values()
             .filter(|line| line.is_stalled(bus.routes.config.stall_timeout));
         problems.extend(stalled.map(|line| format!("subscriber {:?} is stalled", line.name)));
-        problems.extend(bus.routes.remotes().filter_map(|remote| remote.problem()));
-        Health { problems }
+        let mut health = Health { problems, warnings: Vec::new() };
+        bus.routes.remotes().for_each(|remote| remote.report(&mut health));
+        health
     }
 
     /// Every schedule's name and rule, and the time of its next tick.
@@ -122,13 +122,35 @@ impl Handle {
     }
 
     /// Cancels the token of one piece of [running](Self::running) work, and tells whether it still
-    /// ran. A cancelled delivery becomes a dead letter.
+    /// ran. A cancelled delivery becomes a dead letter. An id from another process matches nothing.
     ///
     /// # Errors
     ///
     /// If there is no queue or subscriber of that name.
     pub fn cancel(&self, name: &str, id: u64) -> Result<bool, Error> {
         Ok(self.parts.line(name)?.cancel_running(id))
+    }
+
+    /// As [`cancel`](Self::cancel), also for a stored delivery that another process of the store
+    /// lists as running.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Elsewhere`] if the work is another process's, and the store does not lead to it.
+    /// Also if there is no queue or subscriber of that name, or the store fails.
+    pub async fn cancel_anywhere(&self, name: &str, id: u64) -> Result<bool, Error> {
+        if HostId::of_work(id) == self.parts.runtime.host.tag() {
+            return self.cancel(name, id);
+        }
+        for remote in self.parts.bus.routes.remotes() {
+            if let Some(still_ran) = remote.cancel_elsewhere(name, id).await? {
+                return Ok(still_ran);
+            }
+        }
+        self.parts.line(name)?;
+        let message =
+            "this id is of work in another process, which cannot be reached from this one";
+        Err(Error::new(ErrorKind::Elsewhere, message))
     }
 
     /// Starts no more work of a queue, subscriber or schedule until it is resumed. Running work goes
@@ -196,9 +218,36 @@ impl Handle {
 
     /// Waits until no work runs or waits, including follow-ups, delays and retries. Paused work and
     /// future ticks of schedules do not count.
+    ///
+    /// That includes what a store or broker holds for the subscribers that this process runs.
     #[cfg(feature = "testing")]
     pub async fn idle(&self) {
-        self.parts.quiet(Quiet::Idle).await;
+        loop {
+            let activity = self.parts.quiet(Quiet::Idle).await;
+            // Work that ran meanwhile may have published after the store was asked.
+            if self.parts.stopping.is_cancelled()
+                || (self.is_store_drained().await
+                    && self.parts.quiet(Quiet::Idle).await == activity)
+            {
+                return;
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        }
+    }
+
+    #[cfg(feature = "testing")]
+    async fn is_store_drained(&self) -> bool {
+        for remote in self.parts.bus.routes.remotes() {
+            let is_drained = |backlog: &Backlog| {
+                backlog.paused
+                    || !remote.consumes(&backlog.subscriber, &backlog.event)
+                    || backlog.waiting + backlog.deferred + backlog.claimed == 0
+            };
+            if !remote.backlogs().await.is_ok_and(|backlogs| backlogs.iter().all(is_drained)) {
+                return false;
+            }
+        }
+        true
     }
 
     async fn set_paused(&self, name: &str, paused: bool) -> Result<(), Error> {
@@ -246,8 +295,8 @@ impl Parts {
     }
 
     fn line(&self, name: &str) -> Result<&dyn Control, Error> {
-        let exact = self.lines().find(|line| line.name() == name);
-        let line = exact.or_else(|| self.lines().find(|line| Config::same_name(line.name(), name)));
+        let found = Config::find_name(name, self.lines().map(Control::name));
+        let line = self.lines().find(|line| Some(line.name()) == found);
         line.ok_or_else(|| {
             Error::unknown("queue or subscriber", name, self.lines().map(Control::name))
         })
@@ -288,8 +337,9 @@ impl Parts {
     }
 
     /// Waits until all lines are quiet at once. One may hand work to another that has been looked
-    /// at, so it takes two rounds with no activity between them.
-    pub(super) async fn quiet(&self, until: Quiet) {
+    /// at, so it takes two rounds with no activity between them. Gives a number that changes with
+    /// any activity.
+    pub(super) async fn quiet(&self, until: Quiet) -> u64 {
         let mut last_round = None;
         loop {
             let mut activity = 0;
@@ -297,7 +347,7 @@ impl Parts {
                 activity += line.quiet(until).await;
             }
             if last_round.replace(activity) == Some(activity) {
-                return;
+                return activity;
             }
         }
     }
@@ -306,8 +356,8 @@ impl Parts {
     pub(super) fn halt(&self) {
         self.bus.routes.halt();
         self.lines().for_each(Control::cancel_all);
-        self.lines().for_each(Control::halt);
-        self.hurry(Urgency::Abort);
+        let routes = &self.bus.routes;
+        routes.undone.gather(&routes.letters, || self.lines().for_each(Control::halt));
     }
 
     pub(super) fn report(&self) -> ShutdownReport {
@@ -316,7 +366,7 @@ impl Parts {
         ShutdownReport {
             jobs: self.queues.values().map(|queue| queue.stats().counts).sum(),
             deliveries: subscribers().map(|line| line.stats().counts).sum(),
-            undone: subscribers().flat_map(|line| line.source.take_undone()).collect(),
+            undone: self.bus.routes.undone.take(),
             aborted_services: services.running.iter().cloned().collect(),
             service_error: services.first_error.clone(),
         }

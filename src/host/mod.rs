@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 
 pub use builder::Builder;
 pub use handle::Handle;
-pub use report::{Health, HostStats, ShutdownReport};
+pub use report::{HostStats, ShutdownReport};
 pub use service::ServiceContext;
 pub use signal::shutdown_signal;
 
@@ -56,6 +56,7 @@ impl Host {
         // Only the end of the runtime that started the host takes its shutdown task away.
         (&mut self.finished).await.unwrap_or_else(|_| {
             self.handle.parts.halt();
+            self.handle.parts.hurry(shutdown::Urgency::Abort);
             self.handle.parts.report()
         })
     }

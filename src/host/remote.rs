@@ -1,15 +1,13 @@
 //! Opening and closing the store and the broker.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
+
+use futures_util::stream::{FuturesUnordered, StreamExt};
 
 use super::handle::Parts;
 use crate::bus::{Routes, Subscription};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind};
-
-/// How long a store or broker has to take the last results.
-const LAST_WORDS: Duration = Duration::from_millis(500);
 
 /// What the builder was told about them.
 #[derive(Default)]
@@ -76,8 +74,13 @@ impl Remotes {
             use crate::store::{self, SqlStore};
             let from_url = || Some(store::database(config.store.url.as_deref()?, &config.store));
             if let Some(database) = self.pool.map(|open| open(&config.store)).or_else(from_url) {
-                let store =
-                    SqlStore::open(database?, &config.store, routes.remote_lines(false)).await?;
+                let store = SqlStore::open(
+                    database?,
+                    &config.store,
+                    routes.host,
+                    routes.remote_lines(false),
+                )
+                .await?;
                 routes.store.get_or_init(|| std::sync::Arc::new(store));
             }
         }
@@ -100,11 +103,18 @@ impl Remotes {
 }
 
 /// The last step of shutdown.
-pub(super) async fn close(parts: &Parts) {
-    let closing = parts.bus.routes.remotes().map(|remote| async move {
-        let error = match tokio::time::timeout(LAST_WORDS, remote.close()).await {
-            Ok(closed) => closed.err().map(|error| error.to_string()),
-            Err(_) => Some(format!("no answer within {LAST_WORDS:?}")),
+pub(super) async fn close(parts: &Parts, time_is_up: impl Future<Output = ()>) {
+    let remotes = || parts.bus.routes.remotes();
+    let mut closing: FuturesUnordered<_> = remotes().map(|remote| remote.close()).collect();
+    let mut time_is_up = std::pin::pin!(time_is_up);
+    while !closing.is_empty() {
+        let error = tokio::select! {
+            biased;
+            closed = closing.next() => closed.and_then(Result::err).map(|error| error.to_string()),
+            () = &mut time_is_up => {
+                closing.clear();
+                Some("no answer before the time for shutdown was up".to_owned())
+            }
         };
         if let Some(error) = error {
             crate::work::must_log!(
@@ -113,7 +123,6 @@ pub(super) async fn close(parts: &Parts) {
                 "cannot hand back unfinished deliveries, so they run again later: {error:?}"
             );
         }
-        remote.abandon();
-    });
-    futures_util::future::join_all(closing.collect::<Vec<_>>()).await;
+    }
+    remotes().for_each(|remote| remote.abandon());
 }

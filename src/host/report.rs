@@ -18,10 +18,14 @@ pub struct ShutdownReport {
     /// The deliveries that this process took on.
     pub deliveries: Counts,
     /// The deliveries in memory that shutdown left undone. Each has been logged too.
+    ///
+    /// Where their copies of the payloads would pass 8 MiB, the deliveries of one event share a
+    /// record: see [`FailureRecord::other_subscribers`].
     pub undone: Vec<FailureRecord>,
     /// The services that had not returned in time.
     pub aborted_services: Vec<String>,
-    /// The first failure of a service. [`Builder::run`](crate::Builder::run) returns it as its error.
+    /// The first failure of a service. [`Builder::run`](crate::Builder::run) returns it as its
+    /// error, with the report [inside](Error::shutdown_report).
     pub service_error: Option<Error>,
 }
 
@@ -49,21 +53,5 @@ impl HostStats {
     /// The queue or subscriber with this name.
     pub fn get(&self, name: &str) -> Option<&Stats> {
         self.queues.iter().chain(&self.subscribers).find(|stats| stats.name == name)
-    }
-}
-
-/// Whether a process should be sent work.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Health {
-    /// Why not: it is starting or shutting down, a service waits to restart, a subscriber is
-    /// stalled, or the store or broker is out of reach.
-    pub problems: Vec<String>,
-}
-
-impl Health {
-    /// Whether there is no problem.
-    pub fn is_ready(&self) -> bool {
-        self.problems.is_empty()
     }
 }

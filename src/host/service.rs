@@ -2,8 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::future::poll_fn;
+use std::time::Duration;
 
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::{error, error_span, warn};
 
@@ -13,6 +15,9 @@ use crate::config::{Retry, check_name};
 use crate::error::{Error, ErrorKind};
 use crate::queue::Queue;
 use crate::work::{self, Attempt, BoxTask, Failure, JobOutput};
+
+/// A service that has run for this long has got over its earlier failures.
+const GOOD_RUN: Duration = Duration::from_secs(5 * 60);
 
 /// What a service is given.
 #[derive(Clone, Debug)]
@@ -96,8 +101,11 @@ impl Service {
 
     async fn run_with_restarts(&mut self, handle: &Handle) -> Result<(), Failure> {
         let parts = &handle.parts;
-        for attempt in 1.. {
+        let mut attempt = 0_u32;
+        loop {
+            let began = Instant::now();
             let Err(failure) = self.run_once(handle).await else { break };
+            attempt = if began.elapsed() >= GOOD_RUN { 1 } else { attempt.saturating_add(1) };
             let delay = failure
                 .retry_delay(&self.retry, attempt)
                 .filter(|_| !parts.stopping.is_cancelled());

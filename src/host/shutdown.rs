@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::ShutdownReport;
 use super::handle::Parts;
@@ -12,6 +12,8 @@ use crate::work::must_log;
 
 /// How long aborted tasks get to run their destructors. One that blocks its thread never does.
 const ABORT_GRACE: Duration = Duration::from_millis(100);
+/// How long a store or broker has to take the last results when shutdown's own time is up.
+const OVERTIME: Duration = Duration::from_millis(500);
 
 /// How far shutdown has been told to go. It only rises.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,6 +30,7 @@ pub(super) async fn conduct(parts: &Parts, mut services: Services) -> ShutdownRe
     // Step 1, cancelling the services' tokens, is done by whoever asks.
     reaches(parts, Urgency::Drain).await;
     tracing::info!(target: "sidework", "shutting down");
+    let drained_by = Instant::now() + parts.timeouts.drain_timeout;
 
     // Steps 2 and 3.
     let drain = async {
@@ -38,6 +41,7 @@ pub(super) async fn conduct(parts: &Parts, mut services: Services) -> ShutdownRe
     within(parts, parts.timeouts.drain_timeout, Urgency::Cancel, drain).await;
 
     // Step 4.
+    let cancelled_at = Instant::now();
     close_intake(parts);
     parts.lines().for_each(Control::cancel_all);
     let wind_down = async {
@@ -55,7 +59,16 @@ pub(super) async fn conduct(parts: &Parts, mut services: Services) -> ShutdownRe
     let _ = timeout(ABORT_GRACE, settled).await;
 
     // Step 6.
-    super::remote::close(parts).await;
+    let time_is_up = async {
+        let was_hurried = *parts.urgency.borrow() >= Urgency::Cancel;
+        let end =
+            if was_hurried { cancelled_at } else { drained_by } + parts.timeouts.cancel_timeout;
+        // Any further signal ends the wait.
+        let next = if was_hurried { Urgency::Abort } else { Urgency::Cancel };
+        within(parts, end - Instant::now(), next, std::future::pending()).await;
+        sleep(OVERTIME).await;
+    };
+    super::remote::close(parts, time_is_up).await;
     parts.hurry(Urgency::Done);
 
     let report = parts.report();

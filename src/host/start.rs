@@ -27,10 +27,15 @@ pub(super) async fn start(builder: Builder) -> Result<Host, Error> {
         wall_clock,
         remotes,
     } = builder;
-    let config = config.map_or_else(Config::from_env, Ok)?;
+    let mut config = config.map_or_else(Config::from_env, Ok)?;
     config.validate()?;
     subscriptions.extend(Registration::discover(&discover)?);
     subscriptions.extend(remotes.outbox_relay(&config));
+    config.warnings().iter().for_each(|warning| tracing::warn!(target: "sidework", "{warning}"));
+    config.adopt_spellings(
+        &Vec::from_iter(queues.iter().map(|(name, _)| name.as_str())),
+        &Vec::from_iter(subscriptions.iter().map(|each| each.name.as_str())),
+    );
     let queues = queue_policies(&config, queues)?;
     if let Some(Subscription { name, .. }) =
         subscriptions.iter().find(|each| queues.iter().any(|(queue, _)| *queue == each.name))

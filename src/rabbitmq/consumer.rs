@@ -24,8 +24,9 @@ use super::sender::{Confirmed, Outgoing};
 use super::topology::{self, Subscription};
 use super::wire::{self, Letter};
 use super::{Shared, failure};
-use crate::bus::{Delivery, Micros, Parcel, Payload, SubscriberLine, Verdict};
+use crate::bus::{AnyEvent, Delivery, EventType, Micros, Parcel, Payload, SubscriberLine, Verdict};
 use crate::error::Error;
+use crate::health::Severity;
 use crate::queue::line::{Control, Entry};
 use crate::work::{Failure, JobError, Outcome};
 
@@ -107,8 +108,8 @@ struct Lent {
 type Settled = (u64, Verdict, Option<Box<Letter>>);
 
 impl Parcel for Lent {
-    fn payload(&self) -> &str {
-        wire::payload_of(&self.letter.body)
+    fn decode(&self, event: &EventType) -> Result<AnyEvent, Error> {
+        (event.decode)(wire::payload_of(&self.letter.body))
     }
 
     fn settle(&self, verdict: Verdict) {
@@ -348,13 +349,14 @@ pub(super) fn park(
 
 /// Tries until it succeeds. The original stays unacknowledged meanwhile.
 async fn send_copy(shared: &Shared, copy: Outgoing) {
+    const TASK: &str = "store a retry or an error";
     for failures in 1_u32.. {
         match shared.copies.send(copy.clone()).await {
-            Ok(Confirmed::Queued) => return,
-            Err(error) if failures.is_power_of_two() => {
-                tracing::warn!(target: "sidework", error = error.to_string(), "cannot store a retry or an error; trying again");
+            Ok(Confirmed::Queued) => return shared.tasks.succeeded(TASK),
+            Ok(Confirmed::Returned) => {
+                shared.tasks.failed(TASK, Severity::Warning, &failure("no queue takes it"));
             }
-            _ => {}
+            Err(error) => shared.tasks.failed(TASK, Severity::Warning, &error),
         }
         sleep(backoff(failures)).await;
     }

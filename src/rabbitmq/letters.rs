@@ -3,7 +3,7 @@
 //! AMQP can only read a queue by taking from it. A scan holds the messages unacknowledged, and
 //! closing its channel puts those that it did not acknowledge back in their places.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use lapin::Channel;
@@ -101,16 +101,15 @@ impl Shared {
         filter: &Filter,
         limit: usize,
     ) -> Result<Vec<FailureRecord>, Error> {
-        let size = |record: &FailureRecord| record.payload.as_ref().map_or(0, String::len);
         let mut scan = Scan::begin(self, MOST_LISTED).await?;
         let (mut records, mut bytes) = (BTreeMap::new(), 0);
         while let Some(Found { tag, record, .. }) = scan.next(filter).await? {
-            bytes += size(&record);
+            bytes += record.payload_size();
             records.insert((record.cursor, tag), record);
             while (records.len() > limit || bytes > MOST_BYTES && records.len() > 1)
                 && let Some((_, oldest)) = records.pop_first()
             {
-                bytes -= size(&oldest);
+                bytes -= oldest.payload_size();
             }
         }
         scan.end().await.map(|()| records.into_values().rev().collect())
@@ -146,6 +145,9 @@ impl Shared {
         if earlier.iter().any(|found| found.record.payload != earlier[0].record.payload) {
             earlier.retain(|found| found.record.payload.as_deref().and_then(value) == sent);
         }
+        // One run stands for one dead letter of each subscriber.
+        let mut subscribers = BTreeSet::new();
+        earlier.retain(|found| subscribers.insert(found.record.subscriber.clone()));
         let fate = async {
             let fate = self.send_record(message, earlier.last().map(|found| &found.parked)).await?;
             for found in earlier.iter().filter(|_| fate == Fate::Accepted) {
@@ -190,7 +192,7 @@ impl Shared {
         replays: bool,
     ) -> Result<Replayed, Error> {
         // "All" must not mean the failures of other services.
-        let is_aimed = filter.subscriber.is_some() || filter.id.is_some();
+        let is_aimed = filter.subscriber.is_some() || filter.id.is_some() || filter.at.is_some();
         let mut scan = Scan::begin(self, u32::MAX).await?;
         let (mut done, mut lost_queue) = (Replayed::default(), None);
         while let Some(found) = scan.next(filter).await? {
@@ -203,6 +205,10 @@ impl Shared {
             } else {
                 scan.remove(&found).await?;
                 done.replayed += 1;
+                // Messages that are the same to the byte have the same cursor.
+                if filter.at.is_some() {
+                    break;
+                }
             }
         }
         scan.end().await?;
@@ -256,7 +262,9 @@ impl Shared {
                 Some(origin) => origin.subscriber.clone(),
                 None => Some(queue.clone()).filter(|queue| !queue.is_empty()),
             },
+            other_subscribers: Vec::new(),
             published_at: letter.published_at().unwrap_or(*failed_at).into(),
+            due_at: None,
             attempts: origin.as_ref().map_or(1, |origin| origin.attempts),
             error: parked.error.clone(),
             key: None,

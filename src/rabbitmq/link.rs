@@ -3,13 +3,14 @@
 //! lapin's own recovery is off: it gives up, and does not bring back a channel that the broker closed.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use lapin::tcp::OwnedTLSConfig;
-use lapin::uri::AMQPUri;
+use lapin::uri::{AMQPAuthority, AMQPUri};
 use lapin::{Channel, Connection, ConnectionProperties};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::failure;
 use crate::config::{RabbitMqConfig, Retry};
@@ -29,6 +30,8 @@ pub(super) struct Link {
     tls: OwnedTLSConfig,
     name: String,
     timeout: Duration,
+    /// The last try found nobody to answer it, as opposed to being refused by the broker.
+    is_down: AtomicBool,
     connection: Mutex<Result<Arc<Connection>, Error>>,
     /// Failures in a row, and the time of the next try. Whoever holds this connects for all.
     connecting: tokio::sync::Mutex<(u32, Instant)>,
@@ -38,11 +41,18 @@ impl Link {
     pub(super) fn new(config: &RabbitMqConfig, role: &str) -> Result<Self, Error> {
         let invalid = |message: String| Error::new(ErrorKind::Config, message);
         // The parser's own message may quote the URL.
-        let mut uri: AMQPUri = config.url.as_deref().unwrap_or_default().parse().map_err(|_| {
-            let form =
-                "amqp://USER:PASSWORD@HOST:PORT/VHOST, with special characters percent-encoded";
-            invalid(format!("rabbitmq.url: not a valid URL; expected {form}"))
-        })?;
+        let mut uri: AMQPUri =
+            config.url.as_deref().unwrap_or_default().trim().parse().map_err(|_| {
+                let form =
+                    "amqp://USER:PASSWORD@HOST:PORT/VHOST, with special characters percent-encoded";
+                invalid(format!("rabbitmq.url: not a valid URL; expected {form}"))
+            })?;
+        // A password with a `/` in it would pass for a host, and be named in errors.
+        if uri.vhost.contains('@') && !config.url.iter().any(|url| url.contains("%40")) {
+            return Err(invalid(
+                "rabbitmq.url: percent-encode the special characters in it".to_owned(),
+            ));
+        }
         uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
         if uri.vhost.is_empty() {
             // A URL that ends in a slash means the default to nearly everyone who writes one.
@@ -64,6 +74,7 @@ impl Link {
             },
             name: format!("{} ({role})", config.service()),
             timeout: config.timeout,
+            is_down: AtomicBool::new(false),
             connection: Mutex::new(Err(failure("not connected yet"))),
             connecting: tokio::sync::Mutex::new((0, Instant::now())),
         })
@@ -73,6 +84,23 @@ impl Link {
     pub(super) async fn channel(&self) -> Result<Channel, Error> {
         let connection = self.connect().await?;
         self.in_time(connection.create_channel()).await
+    }
+
+    /// The first connection. It waits for a broker that is still coming up.
+    pub(super) async fn reach(&self) -> Result<(), Error> {
+        let deadline = Instant::now() + self.timeout;
+        let mut error = super::timed_out();
+        while let Ok(connected) = timeout_at(deadline, self.connect()).await {
+            match connected {
+                Ok(_) => return Ok(()),
+                Err(cause) => error = cause,
+            }
+            if !self.is_down.load(Ordering::Relaxed) {
+                break;
+            }
+        }
+        let AMQPAuthority { host, port, .. } = &self.uri.authority;
+        Err(Error::new(ErrorKind::Store, format!("{error} (at {host}:{port})")))
     }
 
     pub(super) async fn connect(&self) -> Result<Arc<Connection>, Error> {
@@ -96,6 +124,7 @@ impl Link {
                 runtime,
             )
             .await
+            .inspect_err(|error| self.is_down.store(is_down(error), Ordering::Relaxed))
         };
         let connection = self.in_time(connect).await.map(Arc::new);
         let failures = if connection.is_ok() { 0 } else { failures.saturating_add(1) };
@@ -142,4 +171,9 @@ impl Link {
             .filter(|connection| connection.status().connected())
             .cloned()
     }
+}
+
+/// A certificate that fails the check is an I/O error too, and waiting does not mend it.
+fn is_down(error: &lapin::Error) -> bool {
+    matches!(error.kind(), lapin::ErrorKind::IOError(io) if io.kind() != std::io::ErrorKind::InvalidData)
 }

@@ -25,7 +25,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -34,6 +33,7 @@ use crate::bus::{
 };
 use crate::config::RabbitMqConfig;
 use crate::error::{Error, ErrorKind};
+use crate::health::{Health, TaskHealth};
 use consumer::Feed;
 use link::Link;
 use registry::Registry;
@@ -57,6 +57,7 @@ struct Shared {
     /// Retries, errors and replays. On a channel of their own, so that one which the broker refuses
     /// fails no publisher.
     copies: Sender,
+    tasks: Arc<TaskHealth>,
     is_registered: AtomicBool,
     scanning: tokio::sync::Mutex<()>,
     consumers: TaskTracker,
@@ -87,7 +88,8 @@ impl Broker {
 
         let (publishing, consuming) =
             (Link::new(config, "publishing")?, Link::new(config, "consuming")?);
-        let (channel, _) = tokio::try_join!(consuming.channel(), publishing.connect())?;
+        tokio::try_join!(consuming.reach(), publishing.reach())?;
+        let channel = consuming.channel().await?;
         for route in routes.values() {
             let exchange = Destination::Exchange(route.exchange.as_str().into(), route.kind);
             consuming.in_time(exchange.declare(&channel, config)).await?;
@@ -102,16 +104,16 @@ impl Broker {
             consuming.in_time(topology::declare_error_queue(&channel, config)).await?;
         }
 
-        let [(events, event_requests), (copies, copy_requests)] =
-            [(); 2].map(|()| mpsc::channel(sender::WINDOW));
+        let [(events, event_requests), (copies, copy_requests)] = [(); 2].map(|()| Sender::new());
         let broker = Self(Arc::new(Shared {
             config: config.clone(),
             routes,
             feeds,
             publishing,
             consuming,
-            events: Sender(events),
-            copies: Sender(copies),
+            events,
+            copies,
+            tasks: Arc::new(TaskHealth::new(config.timeout)),
             is_registered: AtomicBool::new(is_tool),
             scanning: tokio::sync::Mutex::default(),
             consumers: TaskTracker::new(),
@@ -120,7 +122,7 @@ impl Broker {
             closed: CancellationToken::new(),
         }));
         for requests in [event_requests, copy_requests] {
-            tokio::spawn(broker.task(|shared| sender::run(shared, requests)));
+            tokio::spawn(broker.task("publish", |shared| sender::run(shared, requests)));
         }
         // If the broker blocks publishers, `watch` does it later.
         let _ = tokio::time::timeout(FIRST_REGISTRATION, broker.0.register()).await;
@@ -129,6 +131,16 @@ impl Broker {
 
     pub(crate) fn events(&self) -> impl Iterator<Item = String> {
         self.0.routes.keys().cloned()
+    }
+
+    /// Takes note of whether the outbox could pass an event on.
+    #[cfg(any(feature = "sqlite", feature = "postgres"))]
+    fn note_forwarding(&self, result: &Result<Fate, Error>) {
+        const TASK: &str = "pass an event on from the outbox";
+        match result {
+            Ok(_) => self.0.tasks.succeeded(TASK),
+            Err(error) => self.0.tasks.failed(TASK, crate::health::Severity::Warning, error),
+        }
     }
 
     /// The message to store in a transaction, in place of this one.
@@ -140,9 +152,12 @@ impl Broker {
 
     fn task<Task: Future, Make: FnOnce(Arc<Shared>) -> Task>(
         &self,
+        name: &'static str,
         make: Make,
     ) -> impl Future<Output = Option<Task::Output>> + use<Task, Make> {
-        self.0.closed.clone().run_until_cancelled_owned(make(Arc::clone(&self.0)))
+        self.0.closed.clone().run_until_cancelled_owned(
+            Arc::clone(&self.0.tasks).watch(name, make(Arc::clone(&self.0))),
+        )
     }
 }
 
@@ -190,7 +205,10 @@ async fn watch(shared: Arc<Shared>) {
             (Some(error), false) => {
                 tracing::error!(target: "sidework", error, "the broker is out of reach")
             }
-            (None, true) => tracing::info!(target: "sidework", "the broker is back"),
+            (None, true) => {
+                shared.tasks.forget_failures();
+                tracing::info!(target: "sidework", "the broker is back");
+            }
             _ => {}
         }
         was_out = outage.is_some();
@@ -219,7 +237,7 @@ fn timed_out() -> Error {
 #[async_trait]
 impl Store for Broker {
     fn start(&self) {
-        tokio::spawn(self.task(watch));
+        tokio::spawn(self.task("reconnect", watch));
         for feed in self
             .0
             .feeds
@@ -227,7 +245,7 @@ impl Store for Broker {
             .filter(|feed| self.0.config.consume || feed.subscription.every_replica)
         {
             let feed = Arc::clone(feed);
-            self.0.consumers.spawn(self.task(|shared| consumer::run(shared, feed)));
+            self.0.consumers.spawn(self.task("consume", |shared| consumer::run(shared, feed)));
         }
     }
 
@@ -257,9 +275,16 @@ impl Store for Broker {
         self.0.publishing.disconnect();
     }
 
-    fn problem(&self) -> Option<String> {
+    fn report(&self, health: &mut Health) {
         let outage = self.0.outage().map(|error| format!("the broker is out of reach: {error}"));
-        outage.or_else(|| self.0.feeds.iter().find_map(|feed| feed.problem.lock().clone()))
+        let stopped = || self.0.feeds.iter().find_map(|feed| feed.problem.lock().clone());
+        health.problems.extend(outage.or_else(stopped));
+        self.0.tasks.report("the broker", health);
+    }
+
+    #[cfg(feature = "testing")]
+    fn consumes(&self, subscriber: &str, _event: &str) -> bool {
+        self.0.config.consume && self.0.feeds.iter().any(|feed| *feed.line.name == *subscriber)
     }
 
     async fn publish(&self, messages: Vec<Message>) -> Result<Vec<Fate>, Error> {

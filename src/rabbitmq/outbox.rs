@@ -3,13 +3,15 @@
 //! The relay is an ordinary stored subscriber that retries for ever, so leases, backoff and
 //! at-least-once delivery come from the store.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::bus::{Context, Event, Message, Subscription};
+use super::Broker;
+use crate::bus::{Context, Event, Fate, Message, Subscription};
 use crate::config::{RabbitMqConfig, Retry, Settings};
 use crate::error::{Error, ErrorKind};
 use crate::queue::line::Placement;
@@ -47,10 +49,21 @@ pub(crate) fn relay(config: &RabbitMqConfig) -> Subscription {
 
 async fn forward(envelope: Arc<Envelope>, cx: Context) -> JobResult {
     let bus = cx.bus();
-    let broker = bus.routes.broker_for(&envelope.event);
+    let sent = send(&envelope, &cx).await;
+    let broker = bus.routes.broker.get().map(|(_, broker)| &**broker as &dyn Any);
+    broker.and_then(<dyn Any>::downcast_ref).inspect(|it| Broker::note_forwarding(it, &sent));
+    Ok(bus.report_fate(&envelope.event, sent?)?)
+}
+
+/// It does not ask for its token, so that an event which the broker has confirmed is not sent again
+/// because of a shutdown.
+async fn send(envelope: &Envelope, cx: &Context) -> Result<Fate, Error> {
+    let bus = cx.bus();
     // In a rolling deploy, another build may have it.
-    let broker =
-        broker.ok_or_else(|| format!("this build has no route for event {:?}", envelope.event))?;
+    let broker = bus.routes.broker_for(&envelope.event).ok_or_else(|| {
+        let message = format!("this build has no route for event {:?}", envelope.event);
+        Error::new(ErrorKind::Setup, message)
+    })?;
     let message = Message {
         id: cx.event_id(),
         event: envelope.event.clone().into(),
@@ -62,14 +75,8 @@ async fn forward(envelope: Arc<Envelope>, cx: Context) -> JobResult {
             ..Placement::default()
         },
         keep_unheard: envelope.keep_unheard,
-        is_replay: true,
     };
-    let fates = cx
-        .token()
-        .run_until_cancelled(broker.publish(vec![message]))
-        .await
-        .ok_or("cancelled")??;
-    Ok(bus.report_fate(&envelope.event, fates[0])?)
+    Ok(broker.publish(vec![message]).await?[0])
 }
 
 /// The message to store in place of one for the broker.

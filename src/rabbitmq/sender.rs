@@ -9,7 +9,7 @@ use futures_util::stream::FuturesOrdered;
 use lapin::options::{BasicPublishOptions, ConfirmSelectOptions};
 use lapin::types::ShortString;
 use lapin::{BasicProperties, Channel, Confirmation};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
 use super::link::Link;
 use super::topology::Destination;
@@ -18,6 +18,8 @@ use crate::error::Error;
 
 /// How many messages may await their confirm, and how many more their turn.
 pub(super) const WINDOW: usize = 2048;
+/// How many bytes of bodies may await their turn or their confirm.
+const WINDOW_BYTES: usize = 64 << 20;
 /// Topics can be without number, and each has an error exchange.
 const MOST_REMEMBERED: usize = 1000;
 
@@ -37,21 +39,42 @@ pub(super) enum Confirmed {
     Returned,
 }
 
-type Reply = oneshot::Sender<Result<Confirmed, Error>>;
+/// The message keeps its room for as long as this lives.
+pub(super) struct Reply {
+    sender: oneshot::Sender<Result<Confirmed, Error>>,
+    _room: Option<OwnedSemaphorePermit>,
+}
+
+impl Reply {
+    fn answer(self, result: Result<Confirmed, Error>) {
+        let _ = self.sender.send(result);
+    }
+}
+
 pub(super) type Request = (Outgoing, Reply);
 type Identity = (Option<ShortString>, ShortString);
 
-pub(super) struct Sender(pub(super) mpsc::Sender<Request>);
+pub(super) struct Sender {
+    requests: mpsc::Sender<Request>,
+    room: Arc<Semaphore>,
+}
 
 impl Sender {
+    pub(super) fn new() -> (Self, mpsc::Receiver<Request>) {
+        let (requests, received) = mpsc::channel(WINDOW);
+        (Self { requests, room: Arc::new(Semaphore::new(WINDOW_BYTES)) }, received)
+    }
+
     /// Takes a place in the order of sending, and gives the wait for the confirm.
     pub(super) async fn begin(
         &self,
         message: Outgoing,
     ) -> impl Future<Output = Result<Confirmed, Error>> + use<> {
-        let (reply, confirm) = oneshot::channel();
+        let size = message.body.len().min(WINDOW_BYTES) as u32;
+        let _room = Arc::clone(&self.room).acquire_many_owned(size).await.ok();
+        let (sender, confirm) = oneshot::channel();
         // If the task has ended, the reply is dropped with the request.
-        let _ = self.0.send((message, reply)).await;
+        let _ = self.requests.send((message, Reply { sender, _room })).await;
         async { confirm.await.unwrap_or_else(|_| Err(failure("the host has shut down"))) }
     }
 
@@ -75,7 +98,7 @@ pub(super) async fn run(shared: Arc<Shared>, mut requests: mpsc::Receiver<Reques
                     // Something may have been deleted.
                     session.declared.clear();
                 }
-                let _ = Reply::send(reply, confirmed.map_err(failure));
+                Reply::answer(reply, confirmed.map_err(failure));
             }
             count = requests.recv_many(&mut batch, room), if room > 0 => {
                 if count == 0 {
@@ -85,12 +108,12 @@ pub(super) async fn run(shared: Arc<Shared>, mut requests: mpsc::Receiver<Reques
                     // A caller that has given up was told of no success, so nothing need be sent.
                     let prepared = tokio::select! {
                         biased;
-                        () = reply.closed() => continue,
+                        () = reply.sender.closed() => continue,
                         prepared = Session::prepare(&mut session, &shared, &message.destination) => prepared,
                     };
                     match prepared {
                         Ok(channel) => in_flight.push_back(publish(channel, &shared, message, reply)),
-                        Err(error) => drop(reply.send(Err(error))),
+                        Err(error) => reply.answer(Err(error)),
                     }
                 }
             }

@@ -15,8 +15,9 @@ pub(crate) use ticker::{Ticker, WallClock};
 
 /// When recurring work runs. Pass it to [`Builder::schedule`](crate::Builder::schedule).
 ///
-/// A tick is skipped while the run before it still waits, runs or awaits a retry. Ticks that were
-/// missed, because the process was suspended or the clock jumped, give one run in all.
+/// A tick is skipped while the schedule is paused, or the run before it still waits, runs or awaits
+/// a retry. Ticks that were missed, because the process was suspended or the clock jumped, give one
+/// run in all.
 #[derive(Clone, Debug)]
 pub struct Schedule {
     /// A mistake is kept until the host starts, to be reported with the schedule's name.
@@ -53,8 +54,8 @@ impl Schedule {
     /// `"America/New_York"`.
     ///
     /// Sunday is 0 or 7. If both day fields are set, either may match. When the clocks change, a
-    /// fixed time runs once on that day, and a line with `*` for its hour follows real time. A line
-    /// that is malformed or never fires is an error at start.
+    /// fixed time runs once on that day, and a line with `*` for its minute or hour follows real
+    /// time. A line that is malformed or never fires is an error at start.
     #[cfg(feature = "cron")]
     pub fn cron(line: &str, time_zone: &str) -> Self {
         let rule = cron::Cron::parse(line, time_zone).map(|cron| Rule::Cron(Box::new(cron)));

@@ -80,12 +80,14 @@ impl Ticker {
             is_own_rule || !(*is_starting || self.schedule.next_after(now).is_ok_and(is_sooner))
         };
         let stored = state.next.filter(holds);
+        let pause = state.paused_until.filter(|until| stored.is_some_and(|tick| tick <= *until));
         let to = match stored.map(SystemTime::from) {
             Some(tick) if tick > now => {
                 *self.next.lock() = tick;
                 return Ok(tick.duration_since(now).unwrap_or_default());
             }
-            Some(tick) => self.schedule.next_to_come(tick, now)?,
+            // Ticks that fall in a pause are skipped. Those missed after it still give one run.
+            Some(tick) => self.schedule.next_to_come(tick, pause.map_or(now, SystemTime::from))?,
             None => self.schedule.next_after(now)?,
         };
         let overlaps = self.schedule.overlaps;
@@ -93,7 +95,7 @@ impl Ticker {
             rule: &rule,
             from: state.next,
             to: to.into(),
-            fires: stored.is_some(),
+            fires: stored.is_some() && pause.is_none(),
             overlaps,
         };
         calendar.change_tick(&self.message(stored.unwrap_or(state.now)), &change).await?;
@@ -109,7 +111,6 @@ impl Ticker {
             payload: "null".to_owned(),
             placement: Placement::default(),
             keep_unheard: false,
-            is_replay: true,
         }
     }
 
@@ -141,6 +142,9 @@ impl Ticker {
 
     async fn fire(&self, bus: &Bus, tick: SystemTime) {
         let (schedule, stats) = (&*self.line.name, self.line.stats());
+        if stats.paused {
+            return tracing::info!(target: "sidework", schedule, "tick skipped: the schedule is paused");
+        }
         if !self.schedule.overlaps && stats.waiting + stats.deferred + stats.running > 0 {
             return tracing::info!(target: "sidework", schedule, "tick skipped: the last run has not ended");
         }

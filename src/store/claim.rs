@@ -1,126 +1,171 @@
-//! Taking deliveries from the store into a line.
+//! Taking deliveries from the store into lines: for many subscribers in one commit.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+
+use parking_lot::Mutex;
 
 use super::Shared;
 use super::connections::Access;
-use super::driver::{Row, SqlResult};
-use super::feed::{Claimed, Feed, Order, Receipt};
+use super::driver::{Dialect, Row, SqlResult};
+use super::feed::{ClaimRequest, Claimed, Feed, Receipt};
 use super::lane::{CRASHES_TO_GIVE_UP, Lane};
 use crate::bus::{Delivery, EventId, Micros, Payload};
 use crate::queue::line::{Controls, Entry, Placement};
 use crate::work::{Failure, JobError, Outcome};
 
+/// Which lease claims, and the number of this claim among its claims.
+#[derive(Clone, Copy)]
+pub(super) struct ClaimId {
+    pub(super) owner: i64,
+    pub(super) number: i64,
+}
+
 impl Shared {
-    /// Claims what the order asks for, or less, and gives the number of the claim if it got anything.
+    /// Claims what the requests ask for, or less, and gives the bytes of payload that came. No feed
+    /// has two requests.
     pub(super) async fn claim(
         &self,
-        feed: &Arc<Feed>,
-        owner: i64,
-        order: &Order,
-    ) -> SqlResult<Option<u64>> {
-        let mut session = self.connections.open(Access::WriteTransaction).await?;
-        let dialect = session.dialect;
-        let (row, now) = (dialect.row, dialect.now);
-        // The running sum bounds memory however large the payloads turn out to be.
-        let among = (dialect.among)(&format!(
-            "SELECT place FROM (
-                 SELECT place, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS before FROM (
-                     SELECT {row} AS place, octet_length(payload) AS size FROM sidework_deliveries
-                     WHERE subscriber = $1 AND lane = $2 AND id > $3 ORDER BY id LIMIT $4 {}
-                 ) next
-             ) sized WHERE before < $5",
-            dialect.skip_locked
-        ));
-        let sql = format!(
-            "UPDATE sidework_deliveries SET lane = {}, owner = $6, unique_key = NULL
-             WHERE {row} {among}
-               AND EXISTS (SELECT 1 FROM sidework_workers WHERE id = $6 AND expires_at > {now})
-               AND EXISTS (SELECT 1 FROM sidework_subscribers WHERE id = $1 AND paused = 0)
-             RETURNING id, event_id, published_at, attempts, crashes, key, payload",
-            Lane::Claimed
-        );
-        let (count, bytes) = (order.count as i64, order.bytes as i64);
-        let args = [
-            feed.id.into(),
-            order.lane.into(),
-            order.after.into(),
-            count.into(),
-            bytes.into(),
-            owner.into(),
-        ];
-        let rows = session.fetch(&sql, &args).await?;
-        session.end().await?;
-
-        let claim = self.claims.fetch_add(1, Ordering::Relaxed);
-        let mut claims = rows
-            .iter()
-            .map(|row| Claim::read(row, feed, owner, claim))
-            .collect::<SqlResult<Vec<_>>>()?;
-        drop(rows);
-        claims.sort_unstable_by_key(|claim| claim.parcel.receipt.row);
-        feed.received(
-            order,
-            &claims.iter().map(|claim| Arc::clone(&claim.parcel)).collect::<Vec<_>>(),
-        );
-        let claimed = claims.len();
-        let mut entries = Vec::with_capacity(claimed);
-        for claim in claims {
-            let crashes = claim.crashes;
-            let entry = claim.into_entry(order.lane);
-            if crashes < CRASHES_TO_GIVE_UP {
-                entries.push(entry);
-            } else {
-                let cause = JobError::permanent(format!(
-                    "its process crashed {crashes} times while it ran"
-                ));
-                feed.line.settle_unstarted(entry, &Outcome::Failed(Failure::error(cause)));
-            }
+        id: ClaimId,
+        requests: &[(&Arc<Feed>, ClaimRequest)],
+    ) -> SqlResult<usize> {
+        let rows = self.claim_rows(id, requests).await?;
+        // Each row is dropped as it is read, so that no payload is held twice for long.
+        let mut claimed = rows.into_iter().map(ClaimedRow::read).collect::<SqlResult<Vec<_>>>()?;
+        claimed.sort_unstable_by_key(|row| (row.subscriber, row.id));
+        let bytes = claimed.iter().map(|row| row.payload.len()).sum();
+        let is_owner = self.lease.owner() == Some(id.owner);
+        for (feed, request) in requests {
+            let start = claimed.partition_point(|row| row.subscriber < feed.id);
+            let end = claimed.partition_point(|row| row.subscriber <= feed.id);
+            hand_over(feed, request, id, &mut claimed[start..end], is_owner);
         }
-        feed.line.adopt(entries);
-        Ok((claimed > 0).then_some(claim))
+        Ok(bytes)
+    }
+
+    async fn claim_rows(
+        &self,
+        id: ClaimId,
+        requests: &[(&Arc<Feed>, ClaimRequest)],
+    ) -> SqlResult<Vec<Row>> {
+        let dialect = self.connections.dialect;
+        let values = requests.iter().map(|(feed, ClaimRequest { lane, after, count, bytes })| {
+            [feed.id, *lane as i64, *after, *count as i64, *bytes as i64]
+        });
+        if dialect.is_file {
+            // SQLite's `LIMIT` cannot differ from row to row, and a statement costs it no round trip.
+            let picks = picks(dialect, ["$1", "$2", "$3", "$4", "$5"]);
+            let sql = statement(dialect, &picks, "$6", "$7");
+            let access = if requests.len() == 1 { Access::Write } else { Access::Transaction };
+            let (mut session, mut rows) = (self.connections.open(access).await?, Vec::new());
+            for values in values {
+                let args = values.into_iter().chain([id.owner, id.number]).map(Into::into);
+                rows.extend(session.fetch(&sql, &args.collect::<Vec<_>>()).await?);
+            }
+            return session.end().await.map(|()| rows);
+        }
+        let row = |values: [i64; 5]| format!("({})", values.map(|it| it.to_string()).join(", "));
+        let rows: Vec<_> = values.map(row).collect();
+        let table =
+            format!("(VALUES {}) r(subscriber, lane, after, count, bytes)", rows.join(", "));
+        let picks = picks(dialect, ["r.subscriber", "r.lane", "r.after", "r.count", "r.bytes"]);
+        let (owner, number) = (id.owner.to_string(), id.number.to_string());
+        let sql = statement(dialect, &(dialect.each)(&table, &picks), &owner, &number);
+        self.connections.in_one_trip(Access::Write, &sql).await
     }
 }
 
-struct Claim {
-    parcel: Arc<Claimed>,
-    id: EventId,
+fn picks(dialect: &Dialect, [subscriber, lane, after, count, bytes]: [&str; 5]) -> String {
+    let next = format!(
+        "FROM sidework_deliveries WHERE subscriber = {subscriber} AND lane = {lane} AND id > {after}
+           AND (SELECT is_paused FROM sidework_subscribers WHERE id = {subscriber}) = 0
+         ORDER BY id LIMIT {count} {}",
+        dialect.skip_locked
+    );
+    dialect.within_bytes(&next, bytes)
+}
+
+fn statement(dialect: &Dialect, picks: &str, owner: &str, number: &str) -> String {
+    let Dialect { row, now, among, .. } = dialect;
+    format!(
+        "UPDATE sidework_deliveries SET lane = {}, owner = {owner}, claim = {number}, unique_key = NULL
+         WHERE {row} {} AND (SELECT expires_at FROM sidework_workers WHERE id = {owner}) > {now}
+         RETURNING subscriber, id, event_id, published_at, attempts, crashes, turn, payload",
+        Lane::Claimed,
+        among(picks)
+    )
+}
+
+struct ClaimedRow {
+    subscriber: i64,
+    id: i64,
+    event_id: EventId,
     published_at: Micros,
     attempts: u32,
     crashes: i64,
+    has_key: bool,
+    payload: String,
 }
 
-impl Claim {
-    fn read(row: &Row, feed: &Arc<Feed>, owner: i64, claim: u64) -> SqlResult<Self> {
-        // Another program may have put anything in a SQLite column. That must fail one delivery,
-        // and not the claim of its neighbours.
-        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-        let receipt =
-            Receipt { row: row.get(0)?, owner, claim, key: row.get::<Option<&[u8]>>(5)?.map(text) };
+impl ClaimedRow {
+    fn read(row: Row) -> SqlResult<Self> {
         Ok(Self {
-            parcel: Arc::new(Claimed {
-                feed: Arc::clone(feed),
-                receipt,
-                payload: text(row.get(6)?),
-            }),
-            id: EventId(row.get(1)?),
-            published_at: Micros(row.get(2)?),
-            attempts: u32::try_from(row.get::<i64>(3)?).unwrap_or(u32::MAX),
-            crashes: row.get(4)?,
+            subscriber: row.get(0)?,
+            id: row.get(1)?,
+            event_id: EventId(row.get(2)?),
+            published_at: Micros(row.get(3)?),
+            attempts: u32::try_from(row.get::<i64>(4)?).unwrap_or(u32::MAX),
+            crashes: row.get(5)?,
+            has_key: row.get::<Option<i64>>(6)?.is_some(),
+            payload: row.get(7)?,
         })
     }
+}
 
-    fn into_entry(self, lane: Lane) -> Entry<Delivery> {
-        let placement = Placement { priority: lane.priority(), ..Placement::default() };
-        let controls = (!placement.is_plain()).then(|| Controls::placed(placement));
+fn hand_over(
+    feed: &Arc<Feed>,
+    request: &ClaimRequest,
+    claim: ClaimId,
+    rows: &mut [ClaimedRow],
+    is_owner: bool,
+) {
+    let receipt = |row: &ClaimedRow| Receipt {
+        subscriber: feed.id,
+        id: row.id,
+        owner: claim.owner,
+        claim: claim.number,
+        lane: request.lane,
+        has_key: row.has_key,
+        payload_size: row.payload.len(),
+    };
+    let receipts: Vec<_> = rows.iter().map(receipt).collect();
+    let may_start = feed.received(request, &receipts) && is_owner;
+    let placement = Placement { priority: request.lane.priority(), ..Placement::default() };
+    let mut entries = Vec::with_capacity(rows.len());
+    for (row, receipt) in rows.iter_mut().zip(receipts) {
+        let payload = Mutex::new(std::mem::take(&mut row.payload));
         let delivery = Delivery {
-            id: self.id,
-            published_at: self.published_at,
-            payload: Payload::Remote(self.parcel),
+            id: row.event_id,
+            published_at: row.published_at,
+            payload: Payload::Remote(Arc::new(Claimed {
+                feed: Arc::clone(feed),
+                receipt,
+                payload,
+            })),
         };
+        let controls = (!placement.is_plain()).then(|| Controls::placed(placement.clone()));
         let mut entry = Entry::new(delivery, controls, None);
-        entry.attempts = self.attempts;
-        entry
+        entry.attempts = row.attempts;
+        if !may_start {
+            feed.line.settle_unstarted(entry, &Outcome::NeverStarted);
+        } else if row.crashes >= CRASHES_TO_GIVE_UP {
+            let cause = format!("its process crashed {} times while it ran", row.crashes);
+            let failure = Failure::error(JobError::permanent(cause));
+            feed.line.settle_unstarted(entry, &Outcome::Failed(failure));
+        } else {
+            entries.push(entry);
+        }
+    }
+    if !entries.is_empty() {
+        feed.line.adopt(entries);
     }
 }

@@ -1,20 +1,20 @@
 //! The store's own connections, and the bound on how long any call takes.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use parking_lot::Mutex;
-use tokio::sync::MutexGuard;
-use tokio::time::{Instant, timeout_at};
+use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::driver::{Arg, Database, Dialect, Driver, Row, SqlResult};
-use super::insert;
-use super::lane::Lane;
-use crate::bus::{Fate, Message};
+use super::driver::{Answer, Arg, Database, Dialect, Driver, Fault, Row, SqlResult, Table};
 use crate::error::{Error, ErrorKind};
 
-const MOST_IDLE: usize = 4;
 const BUSY_PAUSE: Duration = Duration::from_millis(1);
+/// A connection that has not been used for this long is closed, unless it is the only one.
+const LONGEST_IDLE: Duration = Duration::from_secs(5);
 
 // The locks of `Session::lock` that are not a subscriber's, whose ids begin at 1.
 pub(super) const MIGRATION_LOCK: i64 = 0;
@@ -23,14 +23,24 @@ pub(super) const RECOVERY_LOCK: i64 = -1;
 pub(super) const REGISTRATION_LOCK: i64 = -2;
 pub(super) const UNIQUE_LOCK: i64 = -3;
 
+/// A way into a pool, with limits of its own. Clones share the pool.
+#[derive(Clone)]
 pub(super) struct Connections {
-    pub(super) database: Box<dyn Database>,
+    pub(super) database: Arc<dyn Database>,
     pub(super) dialect: &'static Dialect,
     pub(super) timeout: Duration,
-    /// The last one is used first, so that the others' caches do not matter.
-    idle: Mutex<Vec<Box<dyn Driver>>>,
+    lock_timeout: Duration,
+    /// The last one is used first, so that the others go idle. `None` once the store has closed.
+    idle: Arc<Mutex<Option<Vec<(Link, Instant)>>>>,
     /// SQLite's writers take turns here, in order, and not by polling its lock.
-    writing: tokio::sync::Mutex<()>,
+    writing: Arc<tokio::sync::Mutex<()>>,
+    permits: Option<Arc<Semaphore>>,
+}
+
+struct Link {
+    driver: Box<dyn Driver>,
+    /// A comment that starts its statements, by which one can be cancelled also through a pooler.
+    tag: String,
 }
 
 /// What a session begins with.
@@ -40,194 +50,301 @@ pub(super) enum Access {
     Read,
     /// Single statements, each of which commits.
     Write,
-    ReadTransaction,
-    WriteTransaction,
+    /// As `Write`, but it gives up waiting for its turn, and then competes for SQLite's own lock.
+    UrgentWrite,
+    Transaction,
 }
 
-/// A connection in use. Only [`Session::end`] hands it back: one that failed, timed out or was
-/// abandoned is closed, so none is ever left inside a transaction.
-pub(super) struct Session<'a> {
-    connections: &'a Connections,
-    driver: Box<dyn Driver>,
+/// A connection in use. However it ends, nothing of it stays running or open on the server.
+pub(super) struct Session {
     pub(super) dialect: &'static Dialect,
+    connections: Connections,
+    /// `None` once it is broken.
+    link: Option<Link>,
     in_transaction: bool,
     /// It has been idle, and nothing has shown since that it still lives.
     is_unproven: bool,
     /// The wait for a connection and its first statement share this.
     first_deadline: Option<Instant>,
-    _turn: Option<MutexGuard<'a, ()>>,
-}
-
-/// Runs a call of the driver under the timeout, again while the database is locked, and once more
-/// on a new connection if an idle one turns out to have died.
-macro_rules! call {
-    ($session:ident, |$driver:ident| $call:expr) => {{
-        let deadline =
-            $session.first_deadline.take().unwrap_or_else(|| $session.connections.deadline());
-        loop {
-            let $driver = &mut *$session.driver;
-            let result = timeout_at(deadline, $call).await.unwrap_or_else(|_| Err(timed_out()));
-            match result {
-                Err(error) if ($session.dialect.is_busy)(&error) => {
-                    if Instant::now() >= deadline {
-                        break Err(timed_out());
-                    }
-                    tokio::time::sleep(BUSY_PAUSE).await
-                }
-                Err(error) if Instant::now() >= deadline => break Err(error),
-                Err(error)
-                    if std::mem::take(&mut $session.is_unproven) && is_disconnect(&error) =>
-                {
-                    $session.driver = $session.connections.connect(deadline).await?;
-                }
-                result => {
-                    $session.is_unproven = false;
-                    break result;
-                }
-            }
-        }
-    }};
+    /// The deadline of a statement that has been sent and not answered.
+    unanswered: Option<Instant>,
+    guards: (Option<OwnedSemaphorePermit>, Option<OwnedMutexGuard<()>>),
 }
 
 impl Connections {
-    pub(super) fn new(database: Box<dyn Database>, timeout: Duration) -> Self {
-        let dialect = database.dialect();
+    pub(super) fn new(database: Arc<dyn Database>, timeout: Duration) -> Self {
         Self {
+            dialect: database.dialect(),
             database,
-            dialect,
             timeout,
-            idle: Mutex::default(),
-            writing: tokio::sync::Mutex::default(),
+            lock_timeout: timeout,
+            idle: Arc::new(Mutex::new(Some(Vec::new()))),
+            writing: Arc::default(),
+            permits: None,
         }
     }
 
-    pub(super) async fn open(&self, access: Access) -> SqlResult<Session<'_>> {
-        let deadline = self.deadline();
-        let writes = matches!(access, Access::Write | Access::WriteTransaction);
-        let turn = match writes && self.dialect.one_writer {
-            true => Some(timeout_at(deadline, self.writing.lock()).await.map_err(|_| timed_out())?),
-            false => None,
+    /// Another pool on the same database. A connection works only while the runtime that made it
+    /// does, so each runtime has its own.
+    pub(super) fn with_new_pool(&self) -> Self {
+        Self { idle: Arc::new(Mutex::new(Some(Vec::new()))), ..self.clone() }
+    }
+
+    /// For one kind of call, so that its trouble holds up no other kind.
+    pub(super) fn at_most(&self, sessions: usize) -> Self {
+        Self { permits: Some(Arc::new(Semaphore::new(sessions))), ..self.clone() }
+    }
+
+    pub(super) fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout, lock_timeout: timeout, ..self.clone() }
+    }
+
+    pub(super) fn with_lock_timeout(&self, lock_timeout: Duration) -> Self {
+        Self { lock_timeout: lock_timeout.min(self.timeout), ..self.clone() }
+    }
+
+    pub(super) async fn open(&self, access: Access) -> SqlResult<Session> {
+        let deadline = Instant::now() + self.timeout;
+        let permit = match self.permits.clone() {
+            Some(permits) => in_time(deadline, permits.acquire_owned()).await?.ok(),
+            None => None,
         };
-        let idle = self.idle.lock().pop();
+        let turn = || Arc::clone(&self.writing).lock_owned();
+        let turn = match access {
+            _ if !self.dialect.is_file => None,
+            Access::Read => None,
+            Access::UrgentWrite => timeout(self.timeout / 2, turn()).await.ok(),
+            Access::Write | Access::Transaction => Some(in_time(deadline, turn()).await?),
+        };
+        let idle = self.idle.lock().as_mut().and_then(Vec::pop);
         let mut session = Session {
-            connections: self,
-            is_unproven: idle.is_some(),
-            driver: match idle {
-                Some(driver) => driver,
-                None => self.connect(deadline).await?,
-            },
             dialect: self.dialect,
+            connections: self.clone(),
+            is_unproven: idle.is_some(),
+            link: Some(match idle {
+                Some((link, _)) => link,
+                None => self.connect(deadline).await?,
+            }),
             in_transaction: false,
             first_deadline: Some(deadline),
-            _turn: turn,
+            unanswered: None,
+            guards: (permit, turn),
         };
-        let begin = match access {
-            Access::Read | Access::Write => return Ok(session),
-            Access::ReadTransaction => self.dialect.begin_read,
-            Access::WriteTransaction => self.dialect.begin_write,
-        };
-        session.begin(begin).await.map(|()| session)
+        if access == Access::Transaction {
+            session.script(&self.begin()).await?;
+            session.in_transaction = true;
+        }
+        Ok(session)
     }
 
     /// One statement that reads.
     pub(super) async fn read(&self, sql: &str, args: &[Arg<'_>]) -> SqlResult<Vec<Row>> {
-        let mut session = self.open(Access::Read).await?;
+        self.open(Access::Read).await?.fetch(sql, args).await
+    }
+
+    /// One statement that writes, in a transaction of its own, and what it returns.
+    pub(super) async fn write(&self, sql: &str, args: &[Arg<'_>]) -> SqlResult<Vec<Row>> {
+        let mut session = self.open(Access::Transaction).await?;
         let rows = session.fetch(sql, args).await?;
         session.end().await.map(|()| rows)
     }
 
-    /// One statement that writes, and what it returns.
-    pub(super) async fn write(&self, sql: &str, args: &[Arg<'_>]) -> SqlResult<Vec<Row>> {
-        let mut session = self.open(Access::Write).await?;
-        let rows = session.fetch(sql, args).await?;
-        session.end().await.map(|()| rows)
+    /// One statement with no parameters, in a transaction of its own and in one round trip. Unless
+    /// it only reads, it is never sent twice.
+    pub(super) async fn in_one_trip(&self, access: Access, sql: &str) -> SqlResult<Vec<Row>> {
+        let mut session = self.open(access).await?;
+        if self.dialect.is_file {
+            return session.fetch(sql, &[]).await;
+        }
+        session.is_unproven &= access == Access::Read;
+        session.in_transaction = true;
+        let answer = session.run(&format!("{}; {sql}; COMMIT", self.begin()), None).await?;
+        session.in_transaction = false;
+        Ok(answer.rows)
+    }
+
+    /// Closes the connections that are no longer needed, and frees the buffers of the others.
+    pub(super) fn trim(&self) {
+        let mut idle = self.idle.lock();
+        let Some(idle) = idle.as_mut() else { return };
+        let unused = idle.iter().take_while(|(_, since)| since.elapsed() > LONGEST_IDLE).count();
+        idle.drain(..unused.min(idle.len().saturating_sub(1)));
+        idle.iter_mut().for_each(|(link, _)| link.driver.shrink());
     }
 
     pub(super) fn close_idle(&self) {
-        self.idle.lock().clear();
+        self.idle.lock().iter_mut().for_each(Vec::clear);
+    }
+
+    pub(super) fn close(&self) {
+        self.idle.lock().take();
     }
 
     pub(super) fn error(&self, error: &sqlx::Error) -> Error {
         Error::new(ErrorKind::Store, format!("{}: {error}", self.dialect.name))
     }
 
-    fn deadline(&self) -> Instant {
-        Instant::now() + self.timeout
+    fn begin(&self) -> String {
+        (self.dialect.begin)(self.timeout, self.lock_timeout)
     }
 
-    async fn connect(&self, deadline: Instant) -> SqlResult<Box<dyn Driver>> {
+    async fn connect(&self, deadline: Instant) -> SqlResult<Link> {
         loop {
-            match timeout_at(deadline, self.database.connect()).await.map_err(|_| timed_out())? {
-                Err(error) if (self.dialect.is_busy)(&error) => {
-                    tokio::time::sleep(BUSY_PAUSE).await
+            match in_time(deadline, self.database.connect()).await? {
+                Err(error) if self.dialect.fault(&error) == Fault::Busy => sleep(BUSY_PAUSE).await,
+                driver => {
+                    let tag = format!("/* sidework {} */", uuid::Uuid::new_v4().simple());
+                    return Ok(Link { driver: driver?, tag });
                 }
-                connected => return connected,
+            }
+        }
+    }
+
+    fn put_back(&self, link: Link) {
+        if let Some(idle) = self.idle.lock().as_mut() {
+            idle.push((link, Instant::now()));
+        }
+    }
+
+    /// A server notices a closed connection only once its statement ends, which may be never.
+    async fn cancel(&self, link: Link) -> SqlResult<()> {
+        let (Some(cancel), Link { tag, driver }) = (self.dialect.cancel, link) else {
+            return Ok(());
+        };
+        drop(driver);
+        let deadline = Instant::now() + self.timeout;
+        let mut other = self.connect(deadline).await?;
+        in_time(deadline, other.driver.run(cancel, Some(&[tag.as_str().into()]))).await?.map(drop)
+    }
+}
+
+#[async_trait]
+impl Driver for Session {
+    fn dialect(&self) -> &'static Dialect {
+        self.dialect
+    }
+
+    /// Runs under the timeout, again while the file is busy, and once more on a new connection if
+    /// an idle one turns out to have died.
+    async fn run(&mut self, sql: &str, args: Option<&[Arg<'_>]>) -> SqlResult<Answer> {
+        let deadline =
+            self.first_deadline.take().unwrap_or_else(|| Instant::now() + self.connections.timeout);
+        loop {
+            let link = self.link.as_mut().ok_or(io::Error::from(io::ErrorKind::NotConnected))?;
+            // In a transaction, the server has been given the timeout itself.
+            let is_tagged = self.dialect.cancel.is_some() && !self.in_transaction;
+            let tagged = is_tagged.then(|| format!("{} {sql}", link.tag));
+            self.unanswered = Some(deadline);
+            let result =
+                in_time(deadline, link.driver.run(tagged.as_deref().unwrap_or(sql), args)).await?;
+            self.unanswered = None;
+            let was_unproven = std::mem::take(&mut self.is_unproven);
+            let Err(error) = result else { return result };
+            match self.dialect.fault(&error) {
+                Fault::Busy if Instant::now() >= deadline => return Err(timed_out()),
+                Fault::Busy => sleep(BUSY_PAUSE).await,
+                Fault::Disconnected => {
+                    self.link = None;
+                    // What ended this connection has probably ended the others.
+                    self.connections.close_idle();
+                    if !was_unproven {
+                        return Err(error);
+                    }
+                    self.link = Some(self.connections.connect(deadline).await?);
+                }
+                // After a failover, only a new connection reaches the server that takes writes.
+                Fault::Unavailable => {
+                    self.link = None;
+                    return Err(error);
+                }
+                _ => return Err(error),
             }
         }
     }
 }
 
-impl Session<'_> {
-    async fn begin(&mut self, begin: &str) -> SqlResult<()> {
-        self.script(begin).await.map(|()| self.in_transaction = true)
-    }
-
+impl Session {
     pub(super) async fn script(&mut self, sql: &str) -> SqlResult<()> {
-        call!(self, |driver| driver.script(sql))
+        self.run(sql, None).await.map(drop)
     }
 
+    /// Gives the number of rows changed.
     pub(super) async fn execute(&mut self, sql: &str, args: &[Arg<'_>]) -> SqlResult<u64> {
-        call!(self, |driver| driver.execute(sql, args))
+        Ok(self.run(sql, Some(args)).await?.changed)
     }
 
     pub(super) async fn fetch(&mut self, sql: &str, args: &[Arg<'_>]) -> SqlResult<Vec<Row>> {
-        call!(self, |driver| driver.fetch(sql, args))
+        Ok(self.run(sql, Some(args)).await?.rows)
     }
 
+    /// Gives deliveries new ids, in the table's order, which puts them at the back of their lane.
+    /// They are now in `lane`. `set` makes the other changes, with the table as `m`.
     pub(super) async fn line_up(
         &mut self,
-        subscriber: i64,
-        from: Lane,
-        ids: &[i64],
+        deliveries: &Table<'_>,
+        lane: &str,
         set: &str,
     ) -> SqlResult<()> {
-        if ids.is_empty() {
+        let (dialect, count) = (self.dialect, deliveries.len() as i64);
+        if count == 0 {
             return Ok(());
         }
-        call!(self, |driver| driver.line_up(subscriber, from, ids, set))
+        if let Some(reserve) = dialect.reserve_ids {
+            self.execute(reserve, &[count.into()]).await?;
+        }
+        let table = (dialect.table)(2, deliveries);
+        let numbered = format!("(SELECT {} AS new_id, r.* FROM {table}) r", dialect.new_id);
+        let sql = format!(
+            "UPDATE sidework_deliveries AS d SET id = m.new_id, {set} FROM {} WHERE d.{} = m.found",
+            dialect.located(&numbered, lane),
+            dialect.row
+        );
+        self.execute(&sql, &[count.into(), Arg::Table(deliveries)]).await.map(drop)
     }
 
-    /// Stores messages that [`insert::runs`] has put together.
-    pub(super) async fn store(&mut self, run: &[&Message]) -> SqlResult<Fate> {
-        if !self.in_transaction {
-            let fate = call!(self, |driver| insert::deliver(driver, run))?;
-            if !insert::is_to_keep(run, fate) {
-                return Ok(fate);
-            }
-            // Keeping takes several statements, which must not commit one by one.
-            self.begin(self.dialect.begin_write).await?;
-        }
-        call!(self, |driver| insert::store(driver, run))
-    }
-
-    /// Takes a lock until the transaction ends: that of a subscriber's id, or another below 1.
-    pub(super) async fn lock(&mut self, id: i64) -> SqlResult<()> {
-        match self.dialect.lock {
-            Some(lock) => self.execute(lock, &[id.into()]).await.map(drop),
-            None => Ok(()),
-        }
+    /// Takes locks until the transaction ends: those of subscribers' ids, or others below 1.
+    pub(super) async fn lock(&mut self, ids: &[i64]) -> SqlResult<()> {
+        let Some(lock) = self.dialect.lock else { return Ok(()) };
+        // Every process takes them in the same order, so none waits for another in a ring.
+        let mut ids = ids.to_vec();
+        ids.sort_unstable();
+        ids.dedup();
+        self.execute(lock, &[Arg::Ints(&ids)]).await.map(drop)
     }
 
     /// Commits, if it is a transaction.
     pub(super) async fn end(mut self) -> SqlResult<()> {
         if self.in_transaction {
             self.script("COMMIT").await?;
-        }
-        let mut idle = self.connections.idle.lock();
-        if idle.len() < MOST_IDLE {
-            idle.push(self.driver);
+            self.in_transaction = false;
         }
         Ok(())
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let Some(mut link) = self.link.take() else { return };
+        if !self.in_transaction && self.unanswered.is_none() {
+            return self.connections.put_back(link);
+        }
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+        let (connections, unanswered) = (self.connections.clone(), self.unanswered);
+        // Kept meanwhile, or callers that give up early could open connections without end.
+        let guards = std::mem::take(&mut self.guards);
+        let closing = if self.in_transaction { "ROLLBACK" } else { "SELECT 1" };
+        runtime.spawn(async move {
+            let deadline = unanswered.unwrap_or_else(|| Instant::now() + connections.timeout);
+            // The driver first waits for the answer that it is owed.
+            match timeout_at(deadline, link.driver.run(closing, None)).await {
+                Ok(Ok(_)) if unanswered.is_none() => connections.put_back(link),
+                Ok(_) => {}
+                Err(_) => {
+                    drop(guards);
+                    let _ = connections.cancel(link).await;
+                }
+            }
+        });
     }
 }
 
@@ -235,9 +352,6 @@ pub(super) fn timed_out() -> sqlx::Error {
     io::Error::new(io::ErrorKind::TimedOut, "no answer in time (store.timeout)").into()
 }
 
-fn is_disconnect(error: &sqlx::Error) -> bool {
-    // PostgreSQL's classes 08 and 57P: the connection failed, or the server ended it.
-    let code = error.as_database_error().and_then(|error| error.code());
-    matches!(error, sqlx::Error::Io(_))
-        || code.is_some_and(|code| code.starts_with("08") || code.starts_with("57P"))
+async fn in_time<T>(deadline: Instant, call: impl Future<Output = T>) -> SqlResult<T> {
+    timeout_at(deadline, call).await.map_err(|_| timed_out())
 }

@@ -1,12 +1,16 @@
 //! What differs between the databases. Every other module writes its SQL once, with these parts.
 
+use std::time::Duration;
+
 use async_trait::async_trait;
-use sqlx::Row as _;
+use futures_util::{Stream, TryStreamExt};
+use sqlx::{Either, Row as _};
 use uuid::Uuid;
 
 use super::lane::Lane;
 use super::wake::Wake;
 use crate::bus::Message;
+use crate::error::Error;
 
 pub(crate) type SqlResult<T> = Result<T, sqlx::Error>;
 
@@ -19,28 +23,96 @@ pub(crate) struct Dialect {
     pub(super) has_schema: &'static str,
     /// Readies the database for a store, outside any transaction.
     pub(super) prepare: Option<&'static str>,
-    pub(super) begin_write: &'static str,
-    pub(super) begin_read: &'static str,
-    /// Takes lock `$1` until the transaction ends. `None` if a transaction excludes all others.
+    /// Begins a transaction that writes, with limits on each statement and each wait for a lock.
+    pub(super) begin: fn(Duration, Duration) -> String,
+    /// Takes the locks in the list `$1`, in order, until the transaction ends. `None` if a
+    /// transaction excludes all others.
     pub(super) lock: Option<&'static str>,
+    /// Cancels the statements that start with the text `$1`.
+    pub(super) cancel: Option<&'static str>,
     /// The database's clock, in microseconds.
     pub(super) now: &'static str,
+    /// A condition that always holds, and makes the commit wait for the disk.
+    pub(super) durable: &'static str,
+    /// Locks the rows that a query selects from the table `d`.
     pub(super) for_update: &'static str,
     pub(super) skip_locked: &'static str,
     /// The column that finds a row fastest.
     pub(super) row: &'static str,
+    /// Gives that column of the delivery `r.id` of subscriber `r.subscriber`, in the lane given.
+    pub(super) find: fn(&str) -> String,
+    /// Runs a query for that column once for each row of a table `r`, and joins up the results.
+    pub(super) each: fn(&str, &str) -> String,
     /// Tests that the column before it is among the results of a query.
     pub(super) among: fn(&str) -> String,
     /// A table `r` with one column `value`, from a list parameter.
     pub(super) list: fn(&str) -> String,
-    /// Picks the deliveries of subscriber `$1` in lane `$2` whose ids are in the list `$3`.
-    pub(super) picked: &'static str,
+    /// A table `r`, from the [`Table`] that is the parameter with this number.
+    pub(super) table: fn(usize, &Table<'_>) -> String,
+    /// Sets `$1` ids of deliveries aside for `new_id`.
+    pub(super) reserve_ids: Option<&'static str>,
+    /// An id for each of the `$1` rows of the table `r`, rising in their order.
+    pub(super) new_id: &'static str,
     /// Gives the position of a text in another, or 0.
     pub(super) position: &'static str,
-    /// Whether transactions that write have to take turns.
-    pub(super) one_writer: bool,
-    /// Whether a statement did nothing because another connection holds a lock, and can be repeated.
-    pub(super) is_busy: fn(&sqlx::Error) -> bool,
+    /// A file has one writer at a time, no network before it, and finds a delivery by its id alone.
+    pub(super) is_file: bool,
+    /// Sorts the database's own error codes.
+    pub(super) classify: fn(&str) -> Fault,
+}
+
+/// Why a statement failed, as far as that decides what to do next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fault {
+    /// Another connection holds the file. The statement did nothing, and can be repeated as it is.
+    Busy,
+    /// Another transaction holds a lock that this one needs.
+    Locked,
+    TimedOut,
+    Disconnected,
+    /// The database takes no writes now: it is read-only, or out of room.
+    Unavailable,
+    /// The role lacks a right, or a table is missing.
+    Denied,
+    /// Anything else, which may be down to a single row.
+    Refused,
+}
+
+impl Dialect {
+    pub(super) fn fault(&self, error: &sqlx::Error) -> Fault {
+        match error {
+            sqlx::Error::Database(error) => (self.classify)(&error.code().unwrap_or_default()),
+            sqlx::Error::Io(error) if error.kind() == std::io::ErrorKind::TimedOut => {
+                Fault::TimedOut
+            }
+            sqlx::Error::PoolTimedOut => Fault::TimedOut,
+            sqlx::Error::Io(_) | sqlx::Error::WorkerCrashed => Fault::Disconnected,
+            _ => Fault::Unavailable,
+        }
+    }
+
+    /// Tests that the column before it is in the list that is this parameter.
+    pub(super) fn listed(&self, parameter: &str) -> String {
+        (self.among)(&format!("SELECT value FROM {}", (self.list)(parameter)))
+    }
+
+    /// Selects the `row` of the first rows of `query` whose payloads come to `bytes`. The query
+    /// starts at its `FROM`, and has a `LIMIT`.
+    pub(super) fn within_bytes(&self, query: &str, bytes: impl std::fmt::Display) -> String {
+        format!(
+            "SELECT place FROM (
+                 SELECT place, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS before
+                 FROM (SELECT {} AS place, octet_length(payload) AS size {query}) next
+             ) sized WHERE before < {bytes}",
+            self.row
+        )
+    }
+
+    /// The table `m`: all of `table`, and in `found` the `row` of each of its deliveries.
+    pub(super) fn located(&self, table: &str, lane: &str) -> String {
+        // The limit keeps planners from merging this into the statement around it.
+        format!("(SELECT {} AS found, r.* FROM {table} LIMIT {}) m", (self.find)(lane), i32::MAX)
+    }
 }
 
 /// A parameter of a statement.
@@ -51,6 +123,8 @@ pub(crate) enum Arg<'a> {
     Id(Uuid),
     Ints(&'a [i64]),
     Texts(&'a [String]),
+    /// It may take up several parameters, so it comes last.
+    Table(&'a Table<'a>),
 }
 
 impl From<i64> for Arg<'_> {
@@ -71,19 +145,58 @@ impl<'a> From<&'a str> for Arg<'a> {
     }
 }
 
-/// Binds arguments for either driver. Only lists differ.
-macro_rules! bind {
-    ($sql:expr, $args:expr, |$list:ident| $bind_list:expr) => {
-        $args.iter().fold(sqlx::query(sqlx::AssertSqlSafe($sql)), |query, arg| match *arg {
-            Arg::Int(value) => query.bind(value),
-            Arg::Text(value) => query.bind(value),
-            Arg::Id(value) => query.bind(value),
-            Arg::Ints($list) => query.bind($bind_list),
-            Arg::Texts($list) => query.bind($bind_list),
-        })
-    };
+/// Rows as one parameter, so that a batch takes one statement whatever its values.
+#[derive(Default)]
+pub(crate) struct Table<'a> {
+    /// Unless this is empty, the first two columns are their `event_id` and `payload`.
+    pub(super) messages: &'a [&'a Message],
+    pub(super) columns: Vec<(&'static str, Column<'a>)>,
 }
-pub(super) use bind;
+
+pub(super) enum Column<'a> {
+    Ints(Vec<Option<i64>>),
+    Texts(Vec<Option<&'a str>>),
+}
+
+impl<'a> Table<'a> {
+    /// What [`Dialect::find`] needs of these pairs of a subscriber and an id.
+    pub(super) fn of_deliveries(
+        dialect: &Dialect,
+        deliveries: impl Iterator<Item = (i64, i64)> + Clone,
+    ) -> Self {
+        let table = Self::default().ints("id", deliveries.clone().map(|(_, id)| id));
+        if dialect.is_file {
+            return table;
+        }
+        table.ints("subscriber", deliveries.map(|(subscriber, _)| subscriber))
+    }
+
+    pub(super) fn ints(
+        mut self,
+        name: &'static str,
+        values: impl IntoIterator<Item: Into<Option<i64>>>,
+    ) -> Self {
+        self.columns.push((name, Column::Ints(values.into_iter().map(Into::into).collect())));
+        self
+    }
+
+    pub(super) fn texts(
+        mut self,
+        name: &'static str,
+        values: impl IntoIterator<Item: Into<Option<&'a str>>>,
+    ) -> Self {
+        self.columns.push((name, Column::Texts(values.into_iter().map(Into::into).collect())));
+        self
+    }
+
+    pub(super) fn len(&self) -> usize {
+        match self.columns.first() {
+            Some((_, Column::Ints(values))) => values.len(),
+            Some((_, Column::Texts(values))) => values.len(),
+            None => self.messages.len(),
+        }
+    }
+}
 
 pub(crate) enum Row {
     #[cfg(feature = "postgres")]
@@ -93,14 +206,14 @@ pub(crate) enum Row {
 }
 
 /// A type that both drivers read.
-pub(super) trait Cell<'r>: Sized {
-    fn read(row: &'r Row, column: usize) -> SqlResult<Self>;
+pub(super) trait Cell: Sized {
+    fn read(row: &Row, column: usize) -> SqlResult<Self>;
 }
 
 macro_rules! cells {
     ($($type:ty),+) => {$(
-        impl<'r> Cell<'r> for $type {
-            fn read(row: &'r Row, column: usize) -> SqlResult<Self> {
+        impl Cell for $type {
+            fn read(row: &Row, column: usize) -> SqlResult<Self> {
                 // Unchecked, so that integers of every width read as `i64`.
                 match row {
                     #[cfg(feature = "postgres")]
@@ -112,11 +225,63 @@ macro_rules! cells {
         }
     )+};
 }
-cells!(i64, Option<i64>, String, Option<String>, Uuid, &'r [u8], Option<&'r [u8]>);
+cells!(i64, Option<i64>, Uuid);
+
+impl Cell for Option<String> {
+    fn read(row: &Row, column: usize) -> SqlResult<Self> {
+        match row {
+            #[cfg(feature = "postgres")]
+            Row::Postgres(row) => row.try_get_unchecked(column),
+            // Another program may have put anything in a SQLite column. That must fail one
+            // delivery, and not the batch around it.
+            #[cfg(feature = "sqlite")]
+            Row::Sqlite(row) => {
+                let bytes: Option<&[u8]> = row.try_get_unchecked(column)?;
+                Ok(bytes.map(|bytes| String::from_utf8_lossy(bytes).into_owned()))
+            }
+        }
+    }
+}
+
+impl Cell for String {
+    fn read(row: &Row, column: usize) -> SqlResult<Self> {
+        Option::<Self>::read(row, column).map(Option::unwrap_or_default)
+    }
+}
 
 impl Row {
-    pub(super) fn get<'r, T: Cell<'r>>(&'r self, column: usize) -> SqlResult<T> {
+    pub(super) fn get<T: Cell>(&self, column: usize) -> SqlResult<T> {
         T::read(self, column)
+    }
+}
+
+/// The first column of each row.
+pub(super) fn first_column<T: Cell>(rows: &[Row]) -> SqlResult<Vec<T>> {
+    rows.iter().map(|row| row.get(0)).collect()
+}
+
+/// What a statement gave.
+#[derive(Default)]
+pub(crate) struct Answer {
+    pub(super) rows: Vec<Row>,
+    pub(super) changed: u64,
+}
+
+impl Answer {
+    /// Reads a driver's stream of counts and rows.
+    pub(super) async fn collect<Done, DriverRow>(
+        mut stream: impl Stream<Item = SqlResult<Either<Done, DriverRow>>> + Unpin,
+        changed: fn(&Done) -> u64,
+        row: fn(DriverRow) -> Row,
+    ) -> SqlResult<Self> {
+        let mut answer = Self::default();
+        while let Some(item) = stream.try_next().await? {
+            match item {
+                Either::Left(done) => answer.changed += changed(&done),
+                Either::Right(next) => answer.rows.push(row(next)),
+            }
+        }
+        Ok(answer)
     }
 }
 
@@ -125,27 +290,11 @@ impl Row {
 pub(crate) trait Driver: Send {
     fn dialect(&self) -> &'static Dialect;
 
-    /// Runs statements that have no parameters.
-    async fn script(&mut self, sql: &str) -> SqlResult<()>;
+    /// Runs one prepared statement, or with no `args` a script.
+    async fn run(&mut self, sql: &str, args: Option<&[Arg<'_>]>) -> SqlResult<Answer>;
 
-    /// Gives the number of rows changed.
-    async fn execute(&mut self, sql: &str, args: &[Arg<'_>]) -> SqlResult<u64>;
-
-    async fn fetch(&mut self, sql: &str, args: &[Arg<'_>]) -> SqlResult<Vec<Row>>;
-
-    /// Adds a delivery of each message for each subscriber, in one statement and in order, and gives
-    /// their number. The messages agree in their event, subscriber and time.
-    async fn insert(&mut self, messages: &[&Message]) -> SqlResult<u64>;
-
-    /// Gives deliveries new ids, in the order listed, which puts them at the back of their lane.
-    /// `set` makes the other changes.
-    async fn line_up(
-        &mut self,
-        subscriber: i64,
-        from: Lane,
-        ids: &[i64],
-        set: &str,
-    ) -> SqlResult<()>;
+    /// Frees buffers that a large statement has grown.
+    fn shrink(&mut self) {}
 }
 
 /// A database, as a source of connections and of news from other processes.
@@ -153,7 +302,21 @@ pub(crate) trait Driver: Send {
 pub(crate) trait Database: Send + Sync {
     fn dialect(&self) -> &'static Dialect;
 
+    /// The host or file, for an error. It holds no password.
+    fn address(&self) -> String;
+
     async fn connect(&self) -> SqlResult<Box<dyn Driver>>;
+
+    /// What goes before a table's name on a connection that is not the store's. It refuses a set-up
+    /// that leaves in doubt which tables are meant.
+    async fn table_prefix(&self, _: &mut dyn Driver) -> SqlResult<Result<String, Error>> {
+        Ok(Ok(String::new()))
+    }
+
+    /// The rights that this role needs and lacks, as `GRANT` words them.
+    async fn missing_rights(&self, _: &mut dyn Driver, _: Duties) -> SqlResult<Vec<String>> {
+        Ok(Vec::new())
+    }
 
     /// Passes on what other processes have done, until it fails.
     async fn listen(&self, heard: &(dyn Fn(Wake) + Send + Sync)) -> SqlResult<()>;
@@ -162,47 +325,10 @@ pub(crate) trait Database: Send + Sync {
     fn announce(&self) -> Option<(&'static str, &str)>;
 }
 
-/// What both insert statements fill, and select from: `m` has a row for each message.
-pub(super) const INSERT_PLAIN: &str =
-    "INSERT INTO sidework_deliveries (subscriber, lane, priority, published_at, event_id, payload)
-     SELECT s.id, 1, 1, $3, m.event_id, m.payload";
-
-pub(super) fn insert_with_controls(now: &str) -> String {
-    format!(
-        "INSERT INTO sidework_deliveries
-             (subscriber, lane, priority, published_at, event_id, payload, turn, due_at, key, unique_key)
-         SELECT s.id, m.lane, m.priority, $3, m.event_id, m.payload,
-                CASE WHEN m.lane = {arriving} THEN {AWAITS_KEY} END,
-                coalesce(m.due_at, {now} + m.delay), m.key, m.unique_key",
-        arriving = Lane::Arriving,
-        AWAITS_KEY = super::lane::AWAITS_KEY,
-    )
-}
-
-/// The subscribers `s` of event `$1`, or the one of them named `$2`.
-pub(super) const SUBSCRIBED: &str =
-    "s.event = $1 AND s.retired = 0 AND s.name = coalesce($2, s.name)";
-
-/// A message's controls, as the columns of `m`: lane, priority, delay, due_at, key, unique_key.
-pub(crate) type Controls<'a> =
-    (i64, i64, Option<i64>, Option<i64>, Option<&'a str>, Option<&'a str>);
-
-pub(super) fn controls_of(message: &Message) -> Controls<'_> {
-    use crate::queue::line::Due;
-    let placement = &message.placement;
-    // A delay is added to the database's clock; a time is compared with it.
-    let (delay, due_at) = match placement.due {
-        None => (None, None),
-        Some(Due::At(time)) => (None, Some(crate::bus::Micros::from(time).0.max(0))),
-        Some(due @ Due::After(_)) => (Some(super::micros(due.remaining())), None),
-    };
-    let (lane, priority) = (Lane::first_of(placement), Lane::of_priority(placement.priority));
-    (
-        lane as i64,
-        priority as i64,
-        delay,
-        due_at,
-        placement.key.as_deref(),
-        placement.unique.as_deref(),
-    )
+/// What a process does with the store. Each includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Duties {
+    Publish,
+    Register,
+    Consume,
 }

@@ -1,23 +1,25 @@
 //! One subscriber's view of the store: what may be waiting there, and how much to fetch ahead.
 
-use std::collections::HashSet;
+use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::batch::weight;
 use super::lane::Lane;
-use crate::bus::{Parcel, SubscriberLine, Verdict};
+use crate::bus::{AnyEvent, EventType, Parcel, SubscriberLine, Verdict};
+use crate::error::Error;
 
-/// A process fetches ahead what its handlers get through in about this time. So fast handlers are
-/// fed in large batches, and slow deliveries stay free for other processes.
-const HORIZON: Duration = Duration::from_millis(40);
+/// A process fetches ahead what its handlers get through in about this time, and in the time of two
+/// claims. So fast handlers are fed in large batches, and slow deliveries stay free for others.
+pub(super) const HORIZON: Duration = Duration::from_millis(40);
 const LARGEST_CLAIM: usize = 4096;
 /// Bounds what a crash can make run twice.
 const MOST_UNRECORDED: usize = 4 * LARGEST_CLAIM;
-const MOST_BYTES: usize = 32 << 20;
 /// A lower priority gets one delivery for this many of those above it.
 const PRIORITY_SHARE: usize = 16;
 
@@ -26,6 +28,8 @@ pub(super) struct Feed {
     pub(super) id: i64,
     pub(super) line: SubscriberLine,
     pub(super) state: Mutex<FeedState>,
+    /// The payloads that have been claimed, and have not started.
+    pub(super) waiting_bytes: AtomicUsize,
     signals: Arc<Signals>,
 }
 
@@ -33,20 +37,31 @@ pub(super) struct Feed {
 #[derive(Default)]
 pub(super) struct Signals {
     pub(super) pump: Notify,
-    pub(super) recorder: Notify,
+    pub(super) wants_poll: AtomicBool,
+    pub(super) scheduler: Notify,
+    /// Indexed as [`FeedState::results`] is.
+    pub(super) recorders: [Notify; 2],
 }
 
 pub(super) struct FeedState {
     pub(super) lanes: [Hint; Lane::WATCHED.len()],
     pub(super) next_due: Option<Instant>,
     pub(super) paused: bool,
+    /// Results that wait to be recorded. The second are those that free a key, which takes a lock.
+    pub(super) results: [VecDeque<Settled>; 2],
     /// Claimed, with no result recorded yet.
-    pub(super) held: HashSet<(i64, u64)>,
-    /// Results that wait to be recorded.
-    pub(super) results: Vec<(Receipt, Verdict)>,
+    pub(super) held: usize,
+    /// Of those, the ones whose result the database refuses.
+    pub(super) refused: usize,
+    /// The weight of the results that have yet to be recorded or refused.
+    pub(super) unrecorded: usize,
+    /// Deliveries on their way back. Until they are there, a claim would overtake them.
+    returning: usize,
+    pub(super) holds_suspect: bool,
+    /// The mean size of the payloads of the last claim.
+    pub(super) payload_size: usize,
     /// Claimed, and waiting or running in the line.
-    pub(super) in_line: usize,
-    bytes: usize,
+    in_line: usize,
     /// Deliveries that ended in the span that began at `window`, and in the one before.
     ended: [usize; 2],
     window: Instant,
@@ -65,15 +80,17 @@ pub(super) struct Hint {
     /// The next claim looks at ids above this.
     cursor: i64,
     /// Where the cursor returns when the lane seems empty, since ids do not commit in order. What
-    /// commits later still is found by the survey.
+    /// commits later still is found by the next poll.
     floor: i64,
     highest: i64,
-    highest_at_survey: i64,
+    highest_at_poll: i64,
+    /// The lowest id that this process has given back since its last claim.
+    returned: Option<i64>,
 }
 
 impl Hint {
-    pub(super) fn surveyed(&mut self, lowest: Option<i64>) {
-        self.floor = std::mem::replace(&mut self.highest_at_survey, self.highest);
+    pub(super) fn polled(&mut self, lowest: Option<i64>) {
+        self.floor = std::mem::replace(&mut self.highest_at_poll, self.highest);
         if let Some(lowest) = lowest {
             self.may_have_work = true;
             self.cursor = lowest - 1;
@@ -91,48 +108,91 @@ impl Hint {
     }
 }
 
-/// A claim to make.
-pub(super) struct Order {
+/// A claim to make for one subscriber.
+#[derive(Clone, Copy)]
+pub(super) struct ClaimRequest {
     pub(super) lane: Lane,
     pub(super) after: i64,
     pub(super) count: usize,
+    /// The claim ends with the payload that reaches this.
     pub(super) bytes: usize,
 }
 
 /// What a result is recorded against. A result whose owner no longer holds the row is ignored.
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 pub(super) struct Receipt {
-    pub(super) row: i64,
+    pub(super) subscriber: i64,
+    pub(super) id: i64,
     pub(super) owner: i64,
     /// Tells this claim from a later one of the same row, made once it has been given back.
-    pub(super) claim: u64,
-    pub(super) key: Option<String>,
+    pub(super) claim: i64,
+    pub(super) lane: Lane,
+    pub(super) has_key: bool,
+    pub(super) payload_size: usize,
+}
+
+/// A result to record.
+pub(super) struct Settled {
+    pub(super) receipt: Receipt,
+    pub(super) verdict: Verdict,
+}
+
+impl Settled {
+    pub(super) fn frees_key(&self) -> bool {
+        self.receipt.has_key && matches!(self.verdict, Verdict::Done | Verdict::Dead { .. })
+    }
+
+    /// The payload counts, since the database copies or deletes it.
+    pub(super) fn weight(&self) -> usize {
+        let error = if let Verdict::Dead { error, .. } = &self.verdict { error.len() } else { 0 };
+        weight(self.receipt.payload_size + error)
+    }
 }
 
 pub(super) struct Claimed {
     pub(super) feed: Arc<Feed>,
     pub(super) receipt: Receipt,
-    pub(super) payload: String,
+    /// Freed when the delivery starts: a retry or a dead letter is made from the stored row.
+    pub(super) payload: Mutex<String>,
+}
+
+impl Claimed {
+    fn take_payload(&self) -> String {
+        let payload = std::mem::take(&mut *self.payload.lock());
+        if !payload.is_empty() {
+            self.feed.waiting_bytes.fetch_sub(payload.len(), Ordering::Relaxed);
+        }
+        payload
+    }
 }
 
 impl Parcel for Claimed {
-    fn payload(&self) -> &str {
-        &self.payload
+    fn decode(&self, event: &EventType) -> Result<AnyEvent, Error> {
+        (event.decode)(&self.take_payload())
     }
 
     fn settle(&self, verdict: Verdict) {
+        self.take_payload();
         let Feed { line, state, signals, .. } = &*self.feed;
+        let settled = Settled { receipt: self.receipt, verdict };
+        let queue = usize::from(settled.frees_key());
         let mut state = state.lock();
         state.in_line -= 1;
-        state.bytes -= self.payload.len();
-        state.ended[0] += usize::from(!matches!(verdict, Verdict::Return));
-        state.results.push((self.receipt.clone(), verdict));
-        let is_first_result = state.results.len() == 1;
+        state.unrecorded += settled.weight();
+        if settled.verdict == Verdict::Return {
+            state.returning += 1;
+            let returned = &mut state.lanes[self.receipt.lane as usize].returned;
+            *returned = Some(returned.map_or(self.receipt.id, |id| id.min(self.receipt.id)));
+        } else {
+            state.ended[0] += 1;
+        }
+        state.results[queue].push_back(settled);
+        let is_first_result = state.results[queue].len() == 1;
         let calls = state.is_hungry(line.policy.concurrency)
             && !std::mem::replace(&mut state.has_called, true);
         drop(state);
         if is_first_result {
-            signals.recorder.notify_one();
+            signals.recorders[queue].notify_one();
         }
         if calls {
             signals.pump.notify_one();
@@ -146,93 +206,122 @@ impl Feed {
             lanes: Default::default(),
             next_due: None,
             paused: false,
-            held: HashSet::new(),
-            results: Vec::new(),
+            results: Default::default(),
+            held: 0,
+            refused: 0,
+            unrecorded: 0,
+            returning: 0,
+            holds_suspect: false,
+            payload_size: 0,
             in_line: 0,
-            bytes: 0,
             ended: [0; 2],
             window: Instant::now(),
             passed_over: [0; 3],
             has_called: false,
         };
-        Arc::new(Self { id, line, state: Mutex::new(state), signals: Arc::clone(signals) })
+        let (state, signals) = (Mutex::new(state), Arc::clone(signals));
+        Arc::new(Self { id, line, state, waiting_bytes: AtomicUsize::new(0), signals })
     }
 
-    /// The claim that is due, if one is. Its lane counts as empty until a wake or the claim says otherwise.
-    pub(super) fn next_order(&self) -> Option<Order> {
+    /// Whether a suspect may be waiting, and a worker is free for it.
+    pub(super) fn can_take_suspect(&self) -> bool {
+        let state = self.state.lock();
+        state.lanes[Lane::Suspect as usize].may_have_work
+            && !state.paused
+            && state.in_line < self.line.policy.concurrency
+    }
+
+    /// The claim that is due, if one is. Its lane counts as empty until a wake or the claim says
+    /// otherwise. It fetches ahead no more than `spare_bytes`.
+    pub(super) fn next_request(
+        &self,
+        horizon: Duration,
+        spare_bytes: usize,
+        takes_suspect: bool,
+    ) -> Option<ClaimRequest> {
         let concurrency = self.line.policy.concurrency;
         let mut state = self.state.lock();
         state.has_called = false;
-        state.age();
-        if state.paused
-            || !state.is_hungry(concurrency)
-            || state.held.len() >= MOST_UNRECORDED + concurrency
-        {
+        state.age(horizon);
+        if state.paused || state.returning > 0 || state.is_overheld(concurrency) {
             return None;
         }
-        let room = (concurrency + state.ahead() - state.in_line).min(LARGEST_CLAIM);
+        let free_workers = concurrency.saturating_sub(state.in_line);
+        if takes_suspect {
+            state.lanes[Lane::Suspect as usize].may_have_work = false;
+            return Some(ClaimRequest { lane: Lane::Suspect, after: 0, count: 1, bytes: 1 });
+        }
+        if !state.is_hungry(concurrency) {
+            return None;
+        }
+        let affordable = free_workers + spare_bytes / state.payload_size.max(1);
+        let room = (concurrency + state.ahead() - state.in_line).min(affordable).min(LARGEST_CLAIM);
         let mut waiting =
             Lane::READY.into_iter().filter(|&lane| state.lanes[lane as usize].may_have_work);
-        let first = waiting.next()?;
+        let first = waiting.next().filter(|_| room > 0)?;
         let owed = |lane: Lane| state.passed_over[lane as usize] / PRIORITY_SHARE;
         let (lane, count) = waiting
             .find(|&lane| owed(lane) > 0)
             .map_or((first, room), |lane| (lane, owed(lane).min(room)));
-        let bytes = MOST_BYTES - state.bytes;
+        // Payloads may turn out larger than the last ones. Only those that start at once are free.
+        let bytes = if count <= free_workers { usize::MAX } else { spare_bytes.max(1) };
         let hint = &mut state.lanes[lane as usize];
         hint.may_have_work = false;
-        Some(Order { lane, after: hint.cursor, count, bytes })
+        hint.cursor = hint.returned.take().map_or(hint.cursor, |id| hint.cursor.min(id - 1));
+        Some(ClaimRequest { lane, after: hint.cursor, count, bytes })
     }
 
-    /// Takes note of what an order brought.
-    pub(super) fn received(&self, order: &Order, parcels: &[Arc<Claimed>]) {
-        let bytes: usize = parcels.iter().map(|parcel| parcel.payload.len()).sum();
+    /// Takes note of what a request brought, and tells whether the line may have it.
+    pub(super) fn received(&self, request: &ClaimRequest, receipts: &[Receipt]) -> bool {
+        let bytes: usize = receipts.iter().map(|receipt| receipt.payload_size).sum();
+        self.waiting_bytes.fetch_add(bytes, Ordering::Relaxed);
         let mut state = self.state.lock();
-        state.held.extend(parcels.iter().map(|parcel| (parcel.receipt.row, parcel.receipt.claim)));
-        state.in_line += parcels.len();
-        state.bytes += bytes;
-        let is_full = parcels.len() == order.count || bytes >= order.bytes;
-        state.lanes[order.lane as usize]
-            .claimed(parcels.last().map(|parcel| parcel.receipt.row), is_full);
+        state.held += receipts.len();
+        state.in_line += receipts.len();
+        state.payload_size = bytes.checked_div(receipts.len()).unwrap_or(state.payload_size);
+        state.holds_suspect |= request.lane == Lane::Suspect && !receipts.is_empty();
+        let is_full = receipts.len() == request.count || bytes >= request.bytes;
+        state.lanes[request.lane as usize].claimed(receipts.last().map(|last| last.id), is_full);
         for lane in Lane::READY {
-            let is_passed = lane > order.lane && state.lanes[lane as usize].may_have_work;
+            let is_passed = lane > request.lane && state.lanes[lane as usize].may_have_work;
             let passed = &mut state.passed_over[lane as usize];
-            *passed = if lane == order.lane {
+            *passed = if lane == request.lane {
                 0
             } else {
-                *passed + usize::from(is_passed) * parcels.len()
+                *passed + usize::from(is_passed) * receipts.len()
             };
         }
+        state.returning == 0
     }
 
     /// Whether far more has been fetched than the handlers now get through.
-    pub(super) fn is_hoarding(&self) -> bool {
+    pub(super) fn is_over_fetched(&self, horizon: Duration) -> bool {
         let mut state = self.state.lock();
-        state.age();
+        state.age(horizon);
         state.in_line > 2 * (self.line.policy.concurrency + state.ahead())
             && state.ended[0] + state.ended[1] < state.in_line / 16
     }
 }
 
 impl FeedState {
-    /// The results to record next.
-    pub(super) fn take_results(&mut self) -> Vec<(Receipt, Verdict)> {
-        let mut results = std::mem::take(&mut self.results);
-        if results.iter().any(|(_, verdict)| *verdict == Verdict::Return) {
-            // A return may have committed although its answer was lost. If this process has claimed
-            // the row again since, a second return would free a delivery that runs.
-            let mut held = Vec::from_iter(self.held.iter().copied());
-            held.sort_unstable();
-            for pair in held.windows(2).filter(|pair| pair[0].0 == pair[1].0) {
-                let is_outdated = |(receipt, verdict): &mut (Receipt, Verdict)| {
-                    (receipt.row, receipt.claim) == pair[0] && *verdict == Verdict::Return
-                };
-                if results.extract_if(.., is_outdated).count() > 0 {
-                    self.held.remove(&pair[0]);
-                }
-            }
+    /// Takes note that a result has been recorded or refused, and no longer holds up claims.
+    pub(super) fn release(&mut self, settled: &Settled) {
+        self.unrecorded -= settled.weight();
+        self.holds_suspect &= settled.receipt.lane != Lane::Suspect;
+        if settled.verdict == Verdict::Return {
+            self.returning -= 1;
+            self.lanes[settled.receipt.lane as usize].may_have_work = true;
         }
-        results
+    }
+
+    /// Whether so many results wait to be recorded that no more may be claimed.
+    pub(super) fn is_overheld(&self, concurrency: usize) -> bool {
+        self.held >= MOST_UNRECORDED + concurrency
+    }
+
+    /// Has the scheduler look at the subscriber no later than `time`.
+    pub(super) fn expect_due(&mut self, time: Option<Instant>) {
+        self.next_due = self.next_due.into_iter().chain(time).min();
     }
 
     fn ahead(&self) -> usize {
@@ -240,15 +329,14 @@ impl FeedState {
     }
 
     fn is_hungry(&self, concurrency: usize) -> bool {
-        self.in_line < concurrency + self.ahead() / 2
-            && self.bytes < MOST_BYTES
-            && Lane::READY.iter().any(|&lane| self.lanes[lane as usize].may_have_work)
+        let has_work = |lane: &Lane| self.lanes[*lane as usize].may_have_work;
+        self.in_line < concurrency + self.ahead() / 2 && Lane::READY.iter().any(has_work)
     }
 
-    fn age(&mut self) {
+    fn age(&mut self, horizon: Duration) {
         let elapsed = self.window.elapsed();
-        if elapsed >= HORIZON {
-            let scaled = self.ended[0] as f64 * HORIZON.div_duration_f64(elapsed);
+        if elapsed >= horizon {
+            let scaled = self.ended[0] as f64 * horizon.div_duration_f64(elapsed);
             (self.ended, self.window) = ([0, scaled as usize], Instant::now());
         }
     }

@@ -1,15 +1,18 @@
 //! Turning messages into rows, on the store's connection or on the application's.
 
-use super::driver::{Arg, Driver, SUBSCRIBED, SqlResult};
-use super::lane::Lane;
-use crate::bus::{Fate, Message};
+use std::collections::HashSet;
+
+use uuid::Uuid;
+
+use super::driver::{Arg, Dialect, Driver, SqlResult, Table, first_column};
+use super::lane::{AWAITS_KEY, Lane};
+use super::micros;
+use crate::bus::{Fate, Message, Micros};
 use crate::error::{Error, ErrorKind};
+use crate::queue::line::Due;
 
 /// Well inside what an index entry can hold.
 const LONGEST_KEY: usize = 1024;
-/// Bounds on one statement.
-const MOST_MESSAGES: usize = 10_000;
-const MOST_BYTES: usize = 16 << 20;
 
 /// Refuses what the database would, before it can fail a statement that others share.
 pub(super) fn check(message: &Message) -> Result<(), Error> {
@@ -21,99 +24,208 @@ pub(super) fn check(message: &Message) -> Result<(), Error> {
     Ok(())
 }
 
-/// Splits messages into runs that one statement can store, and that share one fate. Each holds
-/// indices. Messages of one event keep their order.
-pub(super) fn runs(messages: &[&Message]) -> Vec<Vec<usize>> {
-    let mut order: Vec<usize> = (0..messages.len()).collect();
-    order.sort_by_key(|&index| &messages[index].event);
-    let mut runs: Vec<Vec<usize>> = Vec::new();
-    let mut bytes = 0;
-    for index in order {
-        let message = messages[index];
-        bytes += message.payload.len();
-        match runs.last_mut() {
-            Some(run)
-                if run.len() < MOST_MESSAGES
-                    && bytes <= MOST_BYTES
-                    && can_share(messages[run[0]], message) =>
-            {
-                run.push(index);
-            }
-            _ => {
-                bytes = message.payload.len();
-                runs.push(vec![index]);
-            }
+/// A batch of messages on its way into the tables. It takes three statements at most.
+pub(super) struct Insert<'a> {
+    messages: &'a [&'a Message],
+    /// Goes before each table's name, since the application's connection may lead to another store.
+    prefix: &'a str,
+    /// All are for the same subscribers.
+    is_uniform: bool,
+    has_unique: bool,
+}
+
+impl<'a> Insert<'a> {
+    /// There is at least one message.
+    pub(super) fn new(messages: &'a [&'a Message], prefix: &'a str) -> Self {
+        let first = messages[0];
+        let is_alike = |other: &&Message| {
+            (&other.event, &other.subscriber) == (&first.event, &first.subscriber)
+        };
+        Self {
+            messages,
+            prefix,
+            is_uniform: messages.iter().all(is_alike),
+            has_unique: messages.iter().any(|message| message.placement.unique.is_some()),
         }
     }
-    runs
-}
 
-fn can_share(one: &Message, other: &Message) -> bool {
-    // A unique message has a fate of its own, and a replayed one a time of its own.
-    let is_ordinary = |message: &Message| message.placement.unique.is_none() && !message.is_replay;
-    is_ordinary(one)
-        && is_ordinary(other)
-        && (&one.event, &one.subscriber, one.keep_unheard)
-            == (&other.event, &other.subscriber, other.keep_unheard)
-}
-
-/// Stores one run, inside a transaction.
-pub(super) async fn store(driver: &mut dyn Driver, run: &[&Message]) -> SqlResult<Fate> {
-    let fate = deliver(driver, run).await?;
-    if is_to_keep(run, fate) {
-        keep_unheard(driver, run).await?;
+    /// Whether all of its messages have one fate, so that only one of its statements writes.
+    pub(super) fn is_atomic(&self) -> bool {
+        self.is_uniform && !self.has_unique
     }
-    Ok(fate)
-}
 
-pub(super) fn is_to_keep(run: &[&Message], fate: Fate) -> bool {
-    fate == Fate::Unheard && run[0].keep_unheard
-}
-
-/// Adds the deliveries of one run. If it fails, it has added none.
-pub(super) async fn deliver(driver: &mut dyn Driver, run: &[&Message]) -> SqlResult<Fate> {
-    let Some(first) = run.first() else { return Ok(Fate::Accepted) };
-    if driver.insert(run).await? > 0 {
-        return Ok(Fate::Accepted);
+    /// Adds a delivery of each message for each of its subscribers, in order.
+    pub(super) async fn run(&self, driver: &mut dyn Driver) -> SqlResult<Vec<Fate>> {
+        let (insert, table) = self.statement(driver.dialect(), "sidework_deliveries");
+        let conflict = if self.has_unique { "ON CONFLICT DO NOTHING" } else { "" };
+        let returning = if self.is_atomic() { "" } else { "RETURNING event_id" };
+        let sql = format!("{insert} {conflict} {returning}");
+        let answer = driver.run(&sql, Some(&self.args(&table))).await?;
+        let fates = if self.is_atomic() {
+            vec![
+                if answer.changed > 0 { Fate::Accepted } else { Fate::Unheard };
+                self.messages.len()
+            ]
+        } else {
+            self.fates(driver, first_column(&answer.rows)?).await?
+        };
+        self.keep_unheard(driver, &fates).await.map(|()| fates)
     }
-    if first.placement.unique.is_some() {
-        let subscribers = format!("SELECT 1 FROM sidework_subscribers s WHERE {SUBSCRIBED}");
-        let args = [Arg::from(&*first.event), Arg::Text(first.subscriber.as_deref())];
-        if !driver.fetch(&subscribers, &args).await?.is_empty() {
-            return Ok(Fate::Duplicate);
+
+    /// Stores one message in the application's transaction.
+    pub(super) async fn run_uncommitted(&self, driver: &mut dyn Driver) -> SqlResult<Fate> {
+        // In a file, nothing can be claimed while this transaction is open.
+        if !self.has_unique || driver.dialect().is_file {
+            return Ok(self.run(driver).await?[0]);
         }
+        // The table's triggers deliver it, or else look at it again at the commit.
+        let (insert, table) = self.statement(driver.dialect(), "sidework_duplicates");
+        let sql = format!(
+            "WITH kept AS ({insert} RETURNING 1) SELECT (SELECT count(*) FROM kept), count(*)
+             FROM {}sidework_subscribers s WHERE {}",
+            self.prefix,
+            subscribed("$1", "$2")
+        );
+        let rows = driver.run(&sql, Some(&self.args(&table))).await?.rows;
+        let fate = match (rows[0].get::<i64>(0)?, rows[0].get::<i64>(1)?) {
+            (_, 0) => Fate::Unheard,
+            (duplicates, subscribers) if duplicates == subscribers => Fate::Duplicate,
+            _ => Fate::Accepted,
+        };
+        self.keep_unheard(driver, &[fate]).await.map(|()| fate)
     }
-    Ok(Fate::Unheard)
-}
 
-async fn keep_unheard(driver: &mut dyn Driver, run: &[&Message]) -> SqlResult<()> {
-    /// Rows in one statement. Each length is a statement to prepare, so there are only two.
-    const LOT: usize = 100;
-    let now = driver.dialect().now;
-    let (lots, rest) = run.split_at(run.len() - run.len() % LOT);
-    for lot in lots.chunks(LOT).chain(rest.chunks(1)) {
-        let row = |index: usize| {
-            let places: Vec<String> =
-                (1..=6).map(|column| format!("${}", index * 6 + column)).collect();
-            format!("({now}, 0, 'no subscriber', 'no subscriber', {})", places.join(", "))
+    fn args<'b>(&'b self, table: &'b Table<'b>) -> [Arg<'b>; 4] {
+        let Message { event, subscriber, published_at, .. } = self.messages[0];
+        [
+            Arg::from(&**event),
+            Arg::Text(subscriber.as_deref()),
+            published_at.0.into(),
+            Arg::Table(table),
+        ]
+    }
+
+    /// Only what differs among the messages is a column of the table. The rest is in [`Self::args`].
+    fn statement(&self, dialect: &Dialect, target: &str) -> (String, Table<'a>) {
+        let Self { messages, prefix, .. } = *self;
+        let mut table = Table { messages, columns: Vec::new() };
+        let mut time = "$3";
+        if messages.iter().any(|message| message.published_at != messages[0].published_at) {
+            table = table.ints("published_at", messages.iter().map(|each| each.published_at.0));
+            time = "r.published_at";
+        }
+        let (mut columns, mut values) = ("", format!("{0}, {0}", Lane::Normal));
+        if !messages.iter().all(|message| message.placement.is_plain()) {
+            let now = dialect.now;
+            table = with_controls(table);
+            columns = ", turn, stored_at, due_at, key, unique_key";
+            // A time that has passed must not put a delivery ahead of others of its key.
+            values = format!(
+                "r.lane, r.priority, CASE WHEN r.lane = {} THEN {AWAITS_KEY} END,
+                 CASE WHEN r.key IS NOT NULL THEN {now} END,
+                 CASE WHEN r.due_at < {now} THEN {now} ELSE coalesce(r.due_at, {now} + r.delay) END,
+                 r.key, r.unique_key",
+                Lane::Arriving
+            );
+        }
+        if !self.is_uniform {
+            table = table
+                .texts("event", messages.iter().map(|message| &*message.event))
+                .texts("subscriber", messages.iter().map(|message| message.subscriber.as_deref()));
+        }
+        // Each join is a nested loop in the order written, so every subscriber gets the messages in
+        // the table's order. The few subscribers of a uniform batch are the outer loop.
+        let (rows, subscribers) =
+            ((dialect.table)(4, &table), format!("{prefix}sidework_subscribers s"));
+        let (by_args, by_row) = (subscribed("$1", "$2"), subscribed("r.event", "r.subscriber"));
+        let from = match (self.is_uniform, dialect.is_file) {
+            (true, true) => format!("{subscribers} CROSS JOIN {rows} WHERE {by_args} AND"),
+            (false, true) => format!("{rows} CROSS JOIN {subscribers} WHERE {by_row} AND"),
+            (true, false) => format!(
+                "{subscribers}, LATERAL (SELECT s.id, * FROM {rows} OFFSET 0) r WHERE {by_args} AND"
+            ),
+            (false, false) => {
+                format!(
+                    "{rows}, LATERAL (SELECT id FROM {subscribers} WHERE {by_row} OFFSET 0) s WHERE"
+                )
+            }
         };
         let sql = format!(
-            "INSERT INTO sidework_dead_letters
-                 (failed_at, attempts, error_group, error, event, event_id, published_at, priority, key, payload)
-             VALUES {}",
-            (0..lot.len()).map(row).collect::<Vec<_>>().join(", ")
+            "INSERT INTO {prefix}{target} (subscriber, event_id, payload, published_at, lane, priority{columns})
+             SELECT s.id, r.event_id, r.payload, {time}, {values} FROM {from} {}",
+            dialect.durable
         );
-        let args = lot.iter().flat_map(|message| {
-            [
-                Arg::from(&*message.event),
-                Arg::Id(message.id.0),
-                message.published_at.0.into(),
-                Lane::of_priority(message.placement.priority).into(),
-                Arg::Text(message.placement.key.as_deref()),
-                message.payload.as_str().into(),
-            ]
-        });
-        driver.execute(&sql, &args.collect::<Vec<_>>()).await?;
+        (sql, table)
     }
-    Ok(())
+
+    async fn fates(&self, driver: &mut dyn Driver, stored: Vec<Uuid>) -> SqlResult<Vec<Fate>> {
+        let stored: HashSet<_> = stored.into_iter().collect();
+        let is_stored = |message: &Message| stored.contains(&message.id.0);
+        let in_doubt =
+            self.messages.iter().filter(|it| !is_stored(it) && it.placement.unique.is_some());
+        let events: HashSet<_> = in_doubt.map(|message| &message.event).collect();
+        let events: Vec<_> = events.into_iter().map(ToString::to_string).collect();
+        let mut heard: Vec<String> = Vec::new();
+        if !events.is_empty() {
+            let sql = format!(
+                "SELECT DISTINCT event FROM {}sidework_subscribers WHERE retired = 0 AND event {}",
+                self.prefix,
+                driver.dialect().listed("$1")
+            );
+            heard = first_column(&driver.run(&sql, Some(&[Arg::Texts(&events)])).await?.rows)?;
+        }
+        let fate = |message: &&Message| match &message.placement.unique {
+            _ if is_stored(message) => Fate::Accepted,
+            Some(_) if heard.iter().any(|event| *event == message.event) => Fate::Duplicate,
+            _ => Fate::Unheard,
+        };
+        Ok(self.messages.iter().map(fate).collect())
+    }
+
+    async fn keep_unheard(&self, driver: &mut dyn Driver, fates: &[Fate]) -> SqlResult<()> {
+        let unheard = self.messages.iter().zip(fates).filter(|(_, fate)| **fate == Fate::Unheard);
+        let messages: Vec<_> = unheard.map(|(it, _)| *it).filter(|it| it.keep_unheard).collect();
+        if messages.is_empty() {
+            return Ok(());
+        }
+        let table = with_controls(Table { messages: &messages, columns: Vec::new() })
+            .ints("published_at", messages.iter().map(|message| message.published_at.0))
+            .texts("event", messages.iter().map(|message| &*message.event));
+        let Dialect { now, durable, .. } = driver.dialect();
+        let sql = format!(
+            "INSERT INTO {}sidework_dead_letters
+                 (failed_at, attempts, error_group, error, event, event_id, published_at, priority, due_at, key, payload)
+             SELECT {now}, 0, 'no subscriber', 'no subscriber', r.event, r.event_id, r.published_at,
+                    r.priority, coalesce(r.due_at, {now} + r.delay), r.key, r.payload
+             FROM {} WHERE {durable}",
+            self.prefix,
+            (driver.dialect().table)(1, &table)
+        );
+        driver.run(&sql, Some(&[Arg::Table(&table)])).await.map(drop)
+    }
+}
+
+/// Picks the subscribers `s` of an event, or the one of them with this name.
+pub(super) fn subscribed(event: &str, name: &str) -> String {
+    format!("s.event = {event} AND s.retired = 0 AND s.name = coalesce({name}, s.name)")
+}
+
+fn with_controls(table: Table<'_>) -> Table<'_> {
+    let placements = table.messages.iter().map(|message| &message.placement);
+    // A delay is added to the database's clock; a time is compared with it.
+    let (delays, times): (Vec<_>, Vec<_>) = placements
+        .clone()
+        .map(|placement| match placement.due {
+            None => (None, None),
+            Some(Due::At(time)) => (None, Some(Micros::from(time).0.max(0))),
+            Some(due @ Due::After(_)) => (Some(micros(due.remaining())), None),
+        })
+        .unzip();
+    table
+        .ints("lane", placements.clone().map(|each| Lane::first_of(each) as i64))
+        .ints("priority", placements.clone().map(|each| Lane::of_priority(each.priority) as i64))
+        .ints("delay", delays)
+        .ints("due_at", times)
+        .texts("key", placements.clone().map(|each| each.key.as_deref()))
+        .texts("unique_key", placements.map(|each| each.unique.as_deref()))
 }

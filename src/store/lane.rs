@@ -12,7 +12,7 @@ pub(crate) enum Lane {
     /// It has a key, and no consumer has looked at it yet. Publishers take no locks, so they cannot
     /// tell whether the key is free.
     Arriving = 3,
-    /// Its process died twice, so it runs alone.
+    /// Two processes died while they held it. A process runs one suspect at a time.
     Suspect = 4,
     /// It waits for its key.
     Blocked = 5,
@@ -27,7 +27,7 @@ impl Lane {
     /// The lanes that a consumer watches, in the order of their numbers.
     pub(super) const WATCHED: [Self; 5] =
         [Self::High, Self::Normal, Self::Low, Self::Arriving, Self::Suspect];
-    pub(super) const ALL: [Self; 8] = [
+    const ALL: [Self; 8] = [
         Self::High,
         Self::Normal,
         Self::Low,
@@ -43,6 +43,19 @@ impl Lane {
         Self::READY[priority as usize]
     }
 
+    /// The lane with this stored number.
+    pub(super) fn numbered(number: i64) -> Option<Self> {
+        Self::ALL.get(usize::try_from(number).ok()?).copied()
+    }
+
+    /// In SQL: the lane of the delivery `d` once it is free to start.
+    pub(super) fn when_free() -> String {
+        format!(
+            "CASE WHEN d.crashes >= {CRASHES_TO_SUSPECT} THEN {} ELSE d.priority END",
+            Self::Suspect
+        )
+    }
+
     pub(super) fn first_of(placement: &Placement) -> Self {
         match placement {
             Placement { due: Some(_), .. } => Self::Deferred,
@@ -53,7 +66,8 @@ impl Lane {
 
     pub(super) fn priority(self) -> Priority {
         match self {
-            Self::High => Priority::High,
+            // A suspect is claimed for a free worker, and should be the one to get it.
+            Self::High | Self::Suspect => Priority::High,
             Self::Low => Priority::Low,
             _ => Priority::Normal,
         }
@@ -72,6 +86,6 @@ pub(super) const HOLDS_KEY: i64 = 0;
 /// The `turn` of a delivery that is in line for its key.
 pub(super) const AWAITS_KEY: i64 = 1;
 
-/// A delivery that was held by this many processes that died runs alone.
-pub(super) const CRASHES_TO_ISOLATE: i64 = 2;
+/// A delivery that was held by this many processes that died is a suspect.
+pub(super) const CRASHES_TO_SUSPECT: i64 = 2;
 pub(super) const CRASHES_TO_GIVE_UP: i64 = 5;

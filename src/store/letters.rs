@@ -1,16 +1,17 @@
 //! Dead letters in the database.
 
+use std::time::SystemTime;
+
+use super::batch::{self, LARGEST_BATCH, STEP};
 use super::connections::{Access, REGISTRATION_LOCK};
-use super::driver::{Arg, Dialect, Row, SqlResult};
+use super::driver::{Arg, Dialect, Row, SqlResult, first_column};
+use super::insert::{Insert, subscribed};
 use super::lane::{AWAITS_KEY, Lane};
 use super::wake::Wake;
 use super::{Shared, can_be_stored};
 use crate::bus::{
     Cursor, ErrorGroup, EventId, FailureRecord, Fate, Filter, Message, Micros, Replayed,
 };
-
-/// Bulk changes go in transactions of this many dead letters, so that none holds locks for long.
-const STEP: i64 = 2000;
 
 /// A filter as SQL. Its parameters come first.
 struct Condition<'a> {
@@ -40,11 +41,11 @@ impl<'a> Condition<'a> {
                 format!("({position}(error, {place}) > 0 OR {position}(payload, {place}) > 0)")
             });
         }
-        if let Some(before) = filter.before {
-            let time = condition.place(before.time.0.into());
-            condition.and(before.serial.into(), |serial| {
-                format!("(failed_at, id) < ({time}, {serial})")
-            });
+        for (cursor, test) in [(filter.before, "<"), (filter.until, "<="), (filter.at, "=")] {
+            if let Some(Cursor { time, serial }) = cursor {
+                let time = condition.place(time.0.into());
+                condition.and(serial.into(), |id| format!("(failed_at, id) {test} ({time}, {id})"));
+            }
         }
         condition
     }
@@ -73,14 +74,35 @@ impl Shared {
         filter: &Filter,
         limit: usize,
     ) -> SqlResult<Vec<FailureRecord>> {
-        let mut condition = Condition::new(filter, self.connections.dialect);
-        let limit = condition.place(as_limit(limit));
-        let sql = format!(
-            "SELECT event_id, event, subscriber, published_at, attempts, error, key, payload, failed_at, id
-             FROM sidework_dead_letters WHERE {} ORDER BY failed_at DESC, id DESC LIMIT {limit}",
-            condition.sql
-        );
-        self.connections.read(&sql, &condition.args).await?.iter().map(record_of).collect()
+        let dialect = self.operator.dialect;
+        let (mut filter, mut records) = (filter.clone(), Vec::new());
+        let mut bytes_left = filter.page_bytes.unwrap_or(usize::MAX);
+        while records.len() < limit && bytes_left > 0 {
+            let (count, bytes) = ((limit - records.len()).min(STEP), bytes_left.min(LARGEST_BATCH));
+            let mut condition = Condition::new(&filter, dialect);
+            let [most, most_bytes] = [count, bytes].map(|most| condition.place(as_limit(most)));
+            let newest = "ORDER BY failed_at DESC, id DESC";
+            let next =
+                format!("FROM sidework_dead_letters WHERE {} {newest} LIMIT {most}", condition.sql);
+            let sql = format!(
+                "SELECT event_id, event, subscriber, published_at, attempts, error, key, payload,
+                        failed_at, id, CASE WHEN due_at > failed_at THEN due_at END
+                 FROM sidework_dead_letters WHERE {} {} {newest}",
+                dialect.row,
+                (dialect.among)(&dialect.within_bytes(&next, most_bytes))
+            );
+            let rows = self.operator.read(&sql, &condition.args).await?;
+            let page = rows.iter().map(record_of).collect::<SqlResult<Vec<_>>>()?;
+            let size: usize = page.iter().map(FailureRecord::payload_size).sum();
+            let is_last = page.len() < count && size < bytes;
+            filter.before = page.last().map(|record| record.cursor);
+            bytes_left = bytes_left.saturating_sub(size);
+            records.extend(page);
+            if is_last {
+                break;
+            }
+        }
+        Ok(records)
     }
 
     pub(super) async fn group_letters(
@@ -88,7 +110,7 @@ impl Shared {
         filter: &Filter,
         limit: usize,
     ) -> SqlResult<Vec<ErrorGroup>> {
-        let mut condition = Condition::new(filter, self.connections.dialect);
+        let mut condition = Condition::new(filter, self.operator.dialect);
         let limit = condition.place(as_limit(limit));
         // A search reads every row, and is three times slower if the index of groups leads it there.
         let subscriber = if filter.text.is_some() { "subscriber || ''" } else { "subscriber" };
@@ -104,7 +126,7 @@ impl Shared {
                 count: row.get::<i64>(2)? as u64,
             })
         };
-        self.connections.read(&sql, &condition.args).await?.iter().map(group).collect()
+        self.operator.read(&sql, &condition.args).await?.iter().map(group).collect()
     }
 
     /// Replays or discards the dead letters that match now, oldest first.
@@ -113,77 +135,92 @@ impl Shared {
         filter: &Filter,
         replays: bool,
     ) -> SqlResult<Replayed> {
-        let dialect = self.connections.dialect;
-        let newest = self
-            .connections
-            .read("SELECT coalesce(max(id), 0) FROM sidework_dead_letters", &[])
-            .await?;
-        let (newest, mut after) = (newest[0].get::<i64>(0)?, 0);
-        let listed = (dialect.among)(&format!("SELECT value FROM {}", (dialect.list)("$1")));
-        let heard =
-            "s.event = l.event AND s.retired = 0 AND s.name = coalesce(l.subscriber, s.name)";
-        let copy = format!(
-            "INSERT INTO sidework_deliveries (subscriber, lane, priority, turn, key, event_id, published_at, payload)
-             SELECT s.id, CASE WHEN l.key IS NULL THEN l.priority ELSE {} END, l.priority,
-                    CASE WHEN l.key IS NOT NULL THEN {AWAITS_KEY} END, l.key, l.event_id, l.published_at, l.payload
-             FROM sidework_dead_letters l CROSS JOIN sidework_subscribers s WHERE l.id {listed} AND {heard} ORDER BY l.id",
-            Lane::Arriving
-        );
-        let mut done = Replayed::default();
+        let newest = "SELECT coalesce(max(id), 0) FROM sidework_dead_letters";
+        let newest: i64 = self.operator.read(newest, &[]).await?[0].get(0)?;
+        let (mut done, mut after) = (Replayed::default(), 0);
         loop {
-            let mut condition = Condition::new(filter, dialect);
+            let mut condition = Condition::new(filter, self.operator.dialect);
             condition.and(after.into(), |place| format!("id > {place}"));
             condition.and(newest.into(), |place| format!("id <= {place}"));
             // The search may be long, so it is made outside the transaction.
             let search = format!(
-                "SELECT id FROM sidework_dead_letters WHERE {} ORDER BY id LIMIT {STEP}",
+                "SELECT id, octet_length(payload) FROM sidework_dead_letters WHERE {} ORDER BY id LIMIT {STEP}",
                 condition.sql
             );
-            let found = ids_of(&self.connections.read(&search, &condition.args).await?)?;
-            let Some(&last) = found.last() else { return Ok(done) };
+            let rows = self.operator.read(&search, &condition.args).await?;
+            let found = rows.iter().map(|row| Ok((row.get(0)?, row.get::<i64>(1)? as usize)));
+            let found: Vec<(i64, usize)> = found.collect::<SqlResult<_>>()?;
+            let Some(&(last, _)) = found.last() else { return Ok(done) };
             after = last;
-
-            let mut session = self.connections.open(Access::WriteTransaction).await?;
-            let can_go = if replays {
-                // If its subscriber were retired before the copy, a letter would only be deleted.
-                session.lock(REGISTRATION_LOCK).await?;
-                format!("EXISTS (SELECT 1 FROM sidework_subscribers s WHERE {heard})")
-            } else {
-                "1 = 1".to_owned()
-            };
-            // Locked, so that of two replays at once only one sends each.
-            let lock = format!(
-                "SELECT id FROM sidework_dead_letters l WHERE id {listed} AND {can_go} {}",
-                dialect.skip_locked
-            );
-            let ids = ids_of(&session.fetch(&lock, &[Arg::Ints(&found)]).await?)?;
-            if replays {
-                session.execute(&copy, &[Arg::Ints(&ids)]).await?;
-            }
-            session
-                .execute(
-                    &format!("DELETE FROM sidework_dead_letters WHERE id {listed}"),
-                    &[Arg::Ints(&ids)],
-                )
-                .await?;
-            session.end().await?;
-            done.replayed += ids.len() as u64;
-            done.skipped += (found.len() - ids.len()) as u64;
-            if replays {
-                self.wake(Wake::Anything);
+            // In small transactions, so that none holds locks for long.
+            for step in batch::split(&found, LARGEST_BATCH / 4, |(_, size)| *size) {
+                let ids: Vec<_> = step.iter().map(|(id, _)| *id).collect();
+                let cleared = self.clear_some(&ids, replays).await?;
+                done.replayed += cleared as u64;
+                done.skipped += (ids.len() - cleared) as u64;
             }
         }
     }
 
+    async fn clear_some(&self, ids: &[i64], replays: bool) -> SqlResult<usize> {
+        let mut session = self.operator.open(Access::Transaction).await?;
+        let (listed, heard) = (session.dialect.listed("$1"), subscribed("l.event", "l.subscriber"));
+        let can_go = if replays {
+            // If its subscriber were retired before the copy, a letter would only be deleted.
+            session.lock(&[REGISTRATION_LOCK]).await?;
+            format!("EXISTS (SELECT 1 FROM sidework_subscribers s WHERE {heard})")
+        } else {
+            "1 = 1".to_owned()
+        };
+        // Locked, so that of two replays at once only one sends each.
+        let lock = format!(
+            "SELECT id FROM sidework_dead_letters l WHERE id {listed} AND {can_go} {}",
+            session.dialect.skip_locked
+        );
+        let ids: Vec<i64> = first_column(&session.fetch(&lock, &[Arg::Ints(ids)]).await?)?;
+        if replays {
+            // Their own times, so that a delayed one gets the place in its key's order that it had.
+            let copy = format!(
+                "INSERT INTO sidework_deliveries
+                     (subscriber, lane, priority, turn, stored_at, due_at, key, event_id, published_at, payload)
+                 SELECT s.id, CASE WHEN l.due_at IS NOT NULL THEN {} WHEN l.key IS NOT NULL THEN {} ELSE l.priority END,
+                        l.priority, CASE WHEN l.key IS NOT NULL AND l.due_at IS NULL THEN {AWAITS_KEY} END,
+                        CASE WHEN l.key IS NOT NULL THEN l.published_at END, l.due_at, l.key, l.event_id,
+                        l.published_at, l.payload
+                 FROM sidework_dead_letters l CROSS JOIN sidework_subscribers s
+                 WHERE l.id {listed} AND {heard} ORDER BY l.id",
+                Lane::Deferred,
+                Lane::Arriving
+            );
+            session.execute(&copy, &[Arg::Ints(&ids)]).await?;
+        }
+        let delete = format!("DELETE FROM sidework_dead_letters WHERE id {listed}");
+        session.execute(&delete, &[Arg::Ints(&ids)]).await?;
+        session.end().await?;
+        if replays {
+            self.wake(Wake::Anything);
+        }
+        Ok(ids.len())
+    }
+
     /// Publishes a record, and takes it off the dead letters in the same transaction.
     pub(super) async fn resend(&self, message: &Message) -> SqlResult<Fate> {
-        let mut session = self.connections.open(Access::WriteTransaction).await?;
-        let fate = session.store(&[message]).await?;
+        let mut session = self.operator.open(Access::Transaction).await?;
+        let fate = Insert::new(&[message], "").run(&mut session).await?[0];
         if fate == Fate::Accepted {
-            let forget = "DELETE FROM sidework_dead_letters WHERE event_id = $1 AND (subscriber = $2 OR $2 IS NULL)";
-            session
-                .execute(forget, &[Arg::Id(message.id.0), Arg::Text(message.subscriber.as_deref())])
-                .await?;
+            // One run stands for one dead letter of each subscriber, though several may share an id:
+            // that with the same payload, or else the oldest, as the record may have been corrected.
+            let forget = "DELETE FROM sidework_dead_letters WHERE id IN (
+                SELECT coalesce(min(CASE WHEN payload = $4 THEN id END), min(id)) FROM sidework_dead_letters
+                WHERE event_id = $1 AND event = $2 AND (subscriber = $3 OR $3 IS NULL) GROUP BY subscriber)";
+            let Message { id, event, subscriber, payload, .. } = message;
+            let args = [
+                Arg::Id(id.0),
+                Arg::from(&**event),
+                Arg::Text(subscriber.as_deref()),
+                Arg::from(&**payload),
+            ];
+            session.execute(forget, &args).await?;
         }
         session.end().await?;
         self.wake_for(std::iter::once(message));
@@ -191,20 +228,18 @@ impl Shared {
     }
 }
 
-pub(super) fn ids_of(rows: &[Row]) -> SqlResult<Vec<i64>> {
-    rows.iter().map(|row| row.get(0)).collect()
-}
-
 fn record_of(row: &Row) -> SqlResult<FailureRecord> {
     Ok(FailureRecord {
         id: EventId(row.get(0)?),
         event: row.get(1)?,
         subscriber: row.get(2)?,
+        other_subscribers: Vec::new(),
         published_at: Micros(row.get(3)?).into(),
+        due_at: row.get::<Option<i64>>(10)?.map(|time| SystemTime::from(Micros(time))),
         attempts: u32::try_from(row.get::<i64>(4)?).unwrap_or(u32::MAX),
         error: row.get(5)?,
         key: row.get(6)?,
-        payload: Some(String::from_utf8_lossy(row.get(7)?).into_owned()),
+        payload: row.get(7)?,
         cursor: Cursor { time: Micros(row.get(8)?), serial: row.get(9)? },
     })
 }

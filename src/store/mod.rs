@@ -1,36 +1,47 @@
 //! Deliveries in SQLite or PostgreSQL.
 //!
-//! A publisher adds a row for each subscriber. The pump claims rows under this process's lease and
-//! feeds them to the subscribers' lines; the recorder writes back what became of them.
+//! A publisher adds a row for each subscriber. The scheduler makes rows ready when their time or
+//! their key's turn comes. The pump claims ready rows under this process's lease and feeds them to
+//! the subscribers' lines, and the recorder writes back what became of them.
+//!
+//! Those three and the lease run on a thread of the store's own, so that handlers which block the
+//! application's threads neither lose the lease nor leave a transaction open.
 
+mod batch;
+mod cancel;
 mod claim;
 mod connections;
 mod driver;
 mod feed;
 mod insert;
+mod keys;
 mod lane;
 mod lease;
 mod letters;
-mod order;
+mod poll;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod publisher;
 mod pump;
 mod recorder;
+mod recovery;
+mod results;
+mod scheduler;
 mod schema;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 mod subscribers;
+mod thread;
+mod ticks;
 mod transaction;
 mod wake;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
@@ -40,41 +51,51 @@ use crate::bus::{
 };
 use crate::config::StoreConfig;
 use crate::error::{Error, ErrorKind};
-use connections::{Connections, timed_out};
+use crate::health::{Health, Severity, TaskHealth};
+use crate::work::HostId;
+use connections::{Access, Connections};
 pub(crate) use driver::Database;
-use driver::SqlResult;
+use driver::{Duties, Fault, SqlResult};
 use feed::{Feed, Signals};
 #[cfg(feature = "postgres")]
 pub(crate) use postgres::Postgres;
 #[cfg(feature = "sqlite")]
 pub(crate) use sqlite::Sqlite;
+use thread::StoreThread;
 pub use transaction::Connection;
 
-/// How many of the application's calls may each have a connection, beside the shared commits.
-const MOST_CALLS: usize = 4;
+/// How long the store's tasks wait for a lock before they turn to other work.
+const LONGEST_LOCK_WAIT: Duration = Duration::from_secs(2);
+/// How long shutdown spends on what only saves the other processes time.
+const LONGEST_GOODBYE: Duration = Duration::from_secs(1);
 
 pub(crate) struct SqlStore(Arc<Shared>);
 
 struct Shared {
     config: StoreConfig,
+    host: HostId,
+    table_prefix: String,
+    thread: StoreThread,
+    /// The pool of the store's own thread, and the same with a bound on waits for locks.
     connections: Connections,
+    bounded_wait: Connections,
+    /// The pool of the application's runtime, and its shares for operators' calls and schedules.
+    application: Connections,
+    operator: Connections,
+    ticks: Connections,
     /// The subscribers that this process runs, sorted by id.
     feeds: Vec<Arc<Feed>>,
     signals: Arc<Signals>,
-    requests: mpsc::Sender<publisher::Request>,
-    calls: Semaphore,
-    lease: Mutex<Option<lease::Lease>>,
-    claims: AtomicU64,
-    claim_failed_at: Mutex<Option<tokio::time::Instant>>,
-    wants_survey: AtomicBool,
+    publisher: publisher::Publisher,
+    recorder: recorder::Recorder,
+    lease: lease::Lease,
     announcements: wake::Pending,
     echoes: wake::Pending,
-    recording: tokio::sync::Mutex<()>,
-    /// Held from reading whether subscribers are paused until their lines have been told.
-    surveying: tokio::sync::Mutex<()>,
+    /// How often this process has paused or resumed. Held while a line is told.
+    pause_changes: Mutex<u64>,
+    /// Why the database takes no writes, if so.
     outage: Mutex<Option<String>>,
-    /// The last failure of a background task that was logged.
-    last_failure: Mutex<String>,
+    tasks: Arc<TaskHealth>,
     pump: Mutex<Option<JoinHandle<()>>>,
     stopping: CancellationToken,
     closed: CancellationToken,
@@ -82,7 +103,7 @@ struct Shared {
 
 /// The database that a validated URL names.
 pub(crate) fn database(url: &str, config: &StoreConfig) -> Result<Box<dyn Database>, Error> {
-    match url.split(':').next() {
+    match url.trim().split(':').next() {
         #[cfg(feature = "sqlite")]
         Some("sqlite") => Ok(Box::new(Sqlite::from_url(url, config)?)),
         #[cfg(feature = "postgres")]
@@ -96,54 +117,35 @@ impl SqlStore {
     pub(crate) async fn open(
         database: Box<dyn Database>,
         config: &StoreConfig,
+        host: HostId,
         lines: Vec<SubscriberLine>,
     ) -> Result<Self, Error> {
-        let connections = Connections::new(database, config.timeout);
-        schema::ensure(&connections, config.migrate).await?;
-        let ids = subscribers::register(&connections, &lines)
-            .await
-            .map_err(|error| connections.error(&error))?;
-        let signals = Arc::default();
-        let served = ids.into_iter().zip(lines).filter(|_| config.consume);
-        let mut feeds: Vec<_> = served.map(|(id, line)| Feed::new(id, line, &signals)).collect();
-        feeds.sort_by_key(|feed| feed.id);
-        let (requests, received) = mpsc::channel(publisher::MOST_WAITING);
-        let shared = Arc::new(Shared {
-            config: config.clone(),
-            connections,
-            feeds,
-            signals,
-            requests,
-            calls: Semaphore::new(MOST_CALLS),
-            lease: Mutex::default(),
-            claims: AtomicU64::default(),
-            claim_failed_at: Mutex::default(),
-            wants_survey: AtomicBool::default(),
-            announcements: wake::Pending::default(),
-            echoes: wake::Pending::default(),
-            recording: tokio::sync::Mutex::default(),
-            surveying: tokio::sync::Mutex::default(),
-            outage: Mutex::default(),
-            last_failure: Mutex::default(),
-            pump: Mutex::default(),
-            stopping: CancellationToken::new(),
-            closed: CancellationToken::new(),
-        });
-        if !shared.feeds.is_empty() {
-            shared.take_lease().await.map_err(|error| shared.connections.error(&error))?;
-        }
-        shared.spawn(|shared| publisher::run(shared, received));
-        shared.spawn(wake::announce);
-        shared.spawn(wake::echo);
+        let closed = CancellationToken::new();
+        let close_unless_opened = closed.clone().drop_guard();
+        let thread = StoreThread::start(closed.clone()).await?;
+        let open =
+            Shared::open(database.into(), config.clone(), host, lines, thread.clone(), closed);
+        let (shared, requests) = thread.run(open).await??;
+        close_unless_opened.disarm();
+        let application = Handle::current();
+        shared.spawn(&application, "publish", |shared| publisher::run(shared, requests));
+        shared.spawn(&application, "watch the runtime", lease::heartbeat);
+        shared.spawn(thread.handle(), "announce deliveries", wake::announce);
+        shared.spawn(thread.handle(), "look for commits", wake::echo);
         Ok(Self(shared))
     }
 
-    /// A call that takes a connection of its own.
     async fn call<T>(&self, call: impl Future<Output = SqlResult<T>>) -> Result<T, Error> {
-        let Shared { connections, calls, .. } = &*self.0;
-        let turn = tokio::time::timeout(connections.timeout, calls.acquire()).await;
-        let _turn = turn.map_err(|_| connections.error(&timed_out()))?;
-        call.await.map_err(|error| connections.error(&error))
+        call.await.map_err(|error| self.0.connections.error(&error))
+    }
+
+    fn tick_result<T>(&self, result: SqlResult<T>) -> Result<T, Error> {
+        const TASK: &str = "fire schedules";
+        match &result {
+            Ok(_) => self.0.tasks.succeeded(TASK),
+            Err(error) => self.0.note_failure(TASK, error),
+        }
+        result.map_err(|error| self.0.connections.error(&error))
     }
 }
 
@@ -154,51 +156,138 @@ impl Drop for SqlStore {
 }
 
 impl Shared {
-    fn spawn<Task>(self: &Arc<Self>, task: impl FnOnce(Arc<Self>) -> Task) -> JoinHandle<()>
+    async fn open(
+        database: Arc<dyn Database>,
+        config: StoreConfig,
+        host: HostId,
+        lines: Vec<SubscriberLine>,
+        thread: StoreThread,
+        closed: CancellationToken,
+    ) -> Result<(Arc<Self>, publisher::Requests), Error> {
+        let connections = Connections::new(database, config.timeout);
+        let failed = |error| connections.error(&error);
+        let duties = match (lines.is_empty(), config.consume) {
+            (true, _) => Duties::Publish,
+            (false, false) => Duties::Register,
+            (false, true) => Duties::Consume,
+        };
+        let table_prefix = schema::prepare(&connections, config.migrate, duties).await?;
+        let ids = subscribers::register(&connections, &lines).await.map_err(failed)?;
+        let signals = Arc::default();
+        let served = ids.into_iter().zip(lines).filter(|_| config.consume);
+        let mut feeds: Vec<_> = served.map(|(id, line)| Feed::new(id, line, &signals)).collect();
+        feeds.sort_by_key(|feed| feed.id);
+        let application = connections.with_new_pool();
+        let (publisher, requests) = publisher::Publisher::new(&application);
+        let shared = Arc::new(Self {
+            host,
+            table_prefix,
+            thread,
+            bounded_wait: connections.with_lock_timeout(LONGEST_LOCK_WAIT),
+            connections: connections.clone(),
+            operator: application.at_most(4),
+            ticks: application.at_most(2),
+            application,
+            feeds,
+            signals,
+            publisher,
+            recorder: recorder::Recorder::default(),
+            lease: lease::Lease::new(config.lease),
+            announcements: wake::Pending::default(),
+            echoes: wake::Pending::default(),
+            pause_changes: Mutex::default(),
+            outage: Mutex::default(),
+            tasks: Arc::new(TaskHealth::new(config.timeout)),
+            pump: Mutex::default(),
+            stopping: CancellationToken::new(),
+            closed,
+            config,
+        });
+        if shared.feeds.is_empty() {
+            // A long wait for SQLite's lock would keep a tool from looking.
+            match shared.probe(&connections.with_timeout(Duration::from_millis(200))).await {
+                Err(error) if connections.dialect.fault(&error) == Fault::TimedOut => {}
+                probed => shared.note_availability(probed),
+            }
+        } else {
+            shared.take_lease().await.map_err(failed)?;
+        }
+        Ok((shared, requests))
+    }
+
+    fn feed(&self, subscriber: i64) -> Option<&Arc<Feed>> {
+        self.feeds.binary_search_by_key(&subscriber, |feed| feed.id).ok().map(|at| &self.feeds[at])
+    }
+
+    /// Runs a task until the store closes. `name` completes "cannot …".
+    fn spawn<Task>(
+        self: &Arc<Self>,
+        runtime: &Handle,
+        name: &'static str,
+        task: impl FnOnce(Arc<Self>) -> Task,
+    ) -> JoinHandle<()>
     where
         Task: Future<Output = ()> + Send + 'static,
     {
-        let task = self.closed.clone().run_until_cancelled_owned(task(Arc::clone(self)));
-        tokio::spawn(async { task.await.unwrap_or_default() })
+        let task = Arc::clone(&self.tasks).watch(name, task(Arc::clone(self)));
+        let task = self.closed.clone().run_until_cancelled_owned(task);
+        runtime.spawn(async { task.await.unwrap_or_default() })
     }
 
-    /// Logs a failure of a task that will try again, but not the same one over and over.
-    fn note_failure(&self, what: &str, error: &sqlx::Error) {
-        let error = self.connections.error(error).to_string();
-        if std::mem::replace(&mut *self.last_failure.lock(), error.clone()) != error {
-            tracing::warn!(target: "sidework", error, "{what}; trying again");
+    /// Takes note of a failure of a task that will try again.
+    fn note_failure(&self, task: &str, error: &sqlx::Error) {
+        let fault = self.connections.dialect.fault(error);
+        if fault == Fault::Unavailable {
+            // An old connection may still take writes, and hide this from the next probe.
+            self.connections.close_idle();
+        }
+        let severity = match fault {
+            Fault::Refused | Fault::Locked => Severity::Warning,
+            _ => Severity::Problem,
+        };
+        self.tasks.failed(task, severity, &self.connections.error(error));
+    }
+
+    fn note_availability(&self, checked: SqlResult<()>) {
+        let outage = checked.err().map(|error| {
+            let state = match self.connections.dialect.fault(&error) {
+                Fault::Disconnected | Fault::TimedOut => "is out of reach",
+                _ => "takes no writes",
+            };
+            (state, self.connections.error(&error).to_string())
+        });
+        let problem = outage.as_ref().map(|(state, error)| format!("the store {state}: {error}"));
+        let before = std::mem::replace(&mut *self.outage.lock(), problem);
+        match (before, outage) {
+            (None, Some((state, error))) => {
+                tracing::error!(target: "sidework", error, "the store {state}")
+            }
+            (Some(_), None) => {
+                self.tasks.forget_failures();
+                tracing::info!(target: "sidework", "the store is back");
+            }
+            _ => {}
         }
     }
 
-    fn note_outage(&self, error: &sqlx::Error) {
-        let error = self.connections.error(error).to_string();
-        if self.outage.lock().replace(error.clone()).is_none() {
-            tracing::error!(target: "sidework", error, "the store is out of reach");
-        }
-    }
-
-    fn note_recovery(&self) {
-        if self.outage.lock().take().is_some() {
-            self.last_failure.lock().clear();
-            tracing::info!(target: "sidework", "the store is back");
-        }
-    }
-
-    async fn leave(&self) -> SqlResult<()> {
+    async fn leave(self: Arc<Self>) -> Result<(), Error> {
         let pump = self.pump.lock().take();
         if let Some(pump) = pump {
             let _ = pump.await;
         }
-        self.record_results().await?;
-        let lease = self.lease.lock().take();
-        if let Some(lease) = lease {
-            if self.may_have_strays() {
-                self.free_strays(lease.owner).await?;
+        let refused = self.flush_results().await;
+        let goodbye = async {
+            if let Some(owner) = self.lease.release() {
+                let resign = format!("DELETE FROM sidework_workers WHERE id = {owner}");
+                let _ = self.connections.in_one_trip(Access::Write, &resign).await;
             }
-            let resign = "DELETE FROM sidework_workers WHERE id = $1";
-            self.connections.write(resign, &[lease.owner.into()]).await?;
+            self.announce_pending().await;
+        };
+        let _ = tokio::time::timeout(LONGEST_GOODBYE, goodbye).await;
+        if refused > 0 {
+            let message = format!("the database refused {refused} of their results");
+            return Err(Error::new(ErrorKind::Store, message));
         }
-        self.announce_pending().await;
         Ok(())
     }
 }
@@ -215,14 +304,19 @@ fn micros(duration: Duration) -> i64 {
 #[async_trait]
 impl Store for SqlStore {
     fn start(&self) {
-        let shared = &self.0;
-        shared.spawn(lease::keep);
-        if !shared.feeds.is_empty() {
-            shared.spawn(lease::enforce);
-            shared.spawn(wake::listen);
-            shared.spawn(recorder::run);
-            *shared.pump.lock() = Some(shared.spawn(pump::run));
+        let (shared, thread) = (&self.0, self.0.thread.handle());
+        shared.spawn(thread, "renew the lease", lease::keep);
+        if shared.feeds.is_empty() {
+            return;
         }
+        shared.spawn(thread, "watch the lease", lease::enforce);
+        shared.spawn(thread, "listen for new deliveries", wake::listen);
+        shared.spawn(thread, "start delayed and keyed deliveries", scheduler::run);
+        for queue in 0..shared.signals.recorders.len() {
+            shared.spawn(thread, "record results", |shared| recorder::run(shared, queue));
+        }
+        shared.spawn(thread, "record results", recorder::retry);
+        *shared.pump.lock() = Some(shared.spawn(thread, "claim deliveries", pump::run));
     }
 
     fn stop_claiming(&self) {
@@ -231,26 +325,30 @@ impl Store for SqlStore {
     }
 
     async fn close(&self) -> Result<(), Error> {
-        self.0.leave().await.map_err(|error| self.0.connections.error(&error))
+        self.0.thread.run(Arc::clone(&self.0).leave()).await?
     }
 
     fn abandon(&self) {
         self.0.closed.cancel();
-        self.0.connections.close_idle();
+        self.0.connections.close();
+        self.0.application.close();
     }
 
-    fn problem(&self) -> Option<String> {
-        self.0.outage.lock().as_ref().map(|error| format!("the store is out of reach: {error}"))
+    fn report(&self, health: &mut Health) {
+        health.problems.extend(self.0.outage.lock().clone());
+        self.0.tasks.report("the store", health);
+        self.0.report_refusals(health);
     }
 
-    async fn publish(&self, mut messages: Vec<Message>) -> Result<Vec<Fate>, Error> {
+    #[cfg(feature = "testing")]
+    fn consumes(&self, subscriber: &str, event: &str) -> bool {
+        let mut lines = self.0.feeds.iter().map(|feed| &feed.line);
+        lines.any(|line| (&*line.name, line.source.event.name) == (subscriber, event))
+    }
+
+    async fn publish(&self, messages: Vec<Message>) -> Result<Vec<Fate>, Error> {
         messages.iter().try_for_each(insert::check)?;
-        // A unique key may have to wait for someone's open transaction, and must not hold others up.
-        let shares_commit = messages.len() == 1 && messages[0].placement.unique.is_none();
-        match messages.pop_if(|_| shares_commit) {
-            Some(message) => Ok(vec![self.0.publish_one(message).await?]),
-            None => self.call(self.0.commit(&messages.iter().collect::<Vec<_>>())).await,
-        }
+        self.0.publish(messages).await
     }
 
     async fn resend(&self, message: Message) -> Result<Fate, Error> {
@@ -302,6 +400,13 @@ impl Store for SqlStore {
         self.call(self.0.retire(subscriber)).await
     }
 
+    async fn cancel_elsewhere(&self, subscriber: &str, id: u64) -> Result<Option<bool>, Error> {
+        if !can_be_stored(subscriber) {
+            return Ok(None);
+        }
+        self.call(self.0.request_cancel(subscriber, id)).await
+    }
+
     fn calendar(&self) -> Option<&dyn crate::bus::Calendar> {
         Some(self)
     }
@@ -310,10 +415,10 @@ impl Store for SqlStore {
 #[async_trait]
 impl crate::bus::Calendar for SqlStore {
     async fn read_tick(&self, tick: &Message) -> Result<TickState, Error> {
-        self.call(self.0.read_tick(tick)).await
+        self.tick_result(self.0.read_tick(tick).await)
     }
 
     async fn change_tick(&self, tick: &Message, change: &TickChange<'_>) -> Result<(), Error> {
-        self.call(self.0.change_tick(tick, change)).await
+        self.tick_result(self.0.change_tick(tick, change).await)
     }
 }

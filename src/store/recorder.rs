@@ -1,154 +1,203 @@
 //! Recording results, in batches, and until it succeeds.
+//!
+//! Two tasks take fresh results: one those that free a key and may wait for a lock, the other the
+//! rest. A batch that fails goes to a third, which halves it until what the database refuses stands
+//! alone. So no result holds up another for long.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::connections::{Access, Session};
-use super::driver::{Arg, SqlResult};
-use super::feed::{Feed, Receipt};
-use super::lane::{CRASHES_TO_ISOLATE, Lane};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::batch::{self, BatchLimit};
+use super::connections::Access;
+use super::driver::{Fault, SqlResult};
+use super::feed::{FeedState, Settled};
 use super::wake::Wake;
-use super::{Shared, micros, order};
-use crate::bus::{Verdict, error_group};
+use super::{Shared, results};
+use crate::bus::Verdict;
+use crate::health::Health;
 
 const RETRY_AFTER: Duration = Duration::from_millis(200);
+const TASK: &str = "record results";
 
-type Results = Vec<(Receipt, Verdict)>;
+#[derive(Default)]
+pub(super) struct Recorder {
+    /// Batches that have failed, and are to be tried again.
+    failed: Mutex<VecDeque<Vec<Settled>>>,
+    has_failed: Notify,
+    /// Tells shutdown that results have been recorded or refused.
+    progress: Notify,
+    last_refusal: Mutex<String>,
+}
 
-pub(super) async fn run(shared: Arc<Shared>) {
-    loop {
-        shared.signals.recorder.notified().await;
-        // Lets the rest of a batch of quick deliveries end, and share this commit.
-        tokio::task::yield_now().await;
-        while let Err(error) = shared.record_results().await {
-            shared.note_failure("cannot record results", &error);
-            tokio::time::sleep(RETRY_AFTER).await;
+/// Records the fresh results in one of the feeds' two queues.
+pub(super) async fn run(shared: Arc<Shared>, queue: usize) {
+    let mut limit = BatchLimit::new(shared.config.timeout);
+    for round in 0.. {
+        let mut batch = shared.take_results(queue, limit.get(), round);
+        while batch.is_empty() {
+            shared.signals.recorders[queue].notified().await;
+            // Lets the rest of a batch of quick deliveries end, and share this commit.
+            tokio::task::yield_now().await;
+            batch = shared.take_results(queue, limit.get(), round);
+        }
+        let began = Instant::now();
+        let recorded = shared.record(&batch).await;
+        limit.observe(batch.iter().map(Settled::weight).sum(), began);
+        match recorded {
+            Ok(()) => shared.release(&batch),
+            Err(error) => {
+                shared.recorder.failed.lock().push_back(batch);
+                shared.recorder.has_failed.notify_one();
+                if !shared.may_be_one_row(&error) {
+                    sleep(RETRY_AFTER).await;
+                }
+            }
         }
     }
 }
 
-/// Puts results back if their transaction fails or is abandoned. Recording one twice does no harm.
-struct Batch<'a>(Vec<(&'a Arc<Feed>, Results)>);
-
-impl Drop for Batch<'_> {
-    fn drop(&mut self) {
-        self.0.drain(..).for_each(|(feed, results)| feed.state.lock().results.extend(results));
+/// Tries failed batches again.
+pub(super) async fn retry(shared: Arc<Shared>) {
+    let recorder = &shared.recorder;
+    // Results that have failed alone. They count as released, and take turns at being tried.
+    let mut refused = VecDeque::new();
+    let mut next_try = Instant::now();
+    loop {
+        let batch = recorder.failed.lock().pop_front();
+        if let Some(batch) = batch {
+            refused.extend(shared.retry_batch(batch).await);
+        } else if refused.is_empty() {
+            recorder.has_failed.notified().await;
+        } else if next_try > Instant::now() {
+            let _ = timeout(next_try - Instant::now(), recorder.has_failed.notified()).await;
+        } else if shared.record(&refused.as_slices().0[..1]).await.is_ok() {
+            shared.update_feeds(&Vec::from_iter(refused.pop_front()), |state, _| {
+                (state.held, state.refused) = (state.held - 1, state.refused - 1);
+            });
+        } else {
+            refused.rotate_left(1);
+            next_try = Instant::now() + RETRY_AFTER;
+        }
     }
 }
 
 impl Shared {
-    pub(super) async fn record_results(&self) -> SqlResult<()> {
-        let _alone = self.recording.lock().await;
-        if self.feeds.iter().all(|feed| feed.state.lock().results.is_empty()) {
-            return Ok(());
+    /// Takes an equal share from each subscriber that has results, starting with another each round.
+    fn take_results(&self, queue: usize, limit: usize, round: usize) -> Vec<Settled> {
+        let mut feeds: Vec<_> =
+            self.feeds.iter().filter(|feed| !feed.state.lock().results[queue].is_empty()).collect();
+        let count = feeds.len().max(1);
+        feeds.rotate_left(round % count);
+        let (mut batch, mut total) = (Vec::new(), 0);
+        for feed in feeds {
+            let results = &mut feed.state.lock().results[queue];
+            let taken = batch::fitting(results.iter().map(Settled::weight), limit / count);
+            batch.extend(results.drain(..taken).inspect(|settled| total += settled.weight()));
+            if total >= limit {
+                break;
+            }
         }
-        let mut session = self.connections.open(Access::WriteTransaction).await?;
-        // Feeds are sorted by id, so all processes take subscribers' locks in the same order.
-        let taken = self.feeds.iter().map(|feed| (feed, feed.state.lock().take_results()));
-        let mut batch = Batch(taken.filter(|(_, results)| !results.is_empty()).collect());
-        let mut ready = Vec::new();
-        for (feed, results) in &batch.0 {
-            ready.push(record(&mut session, feed.id, results).await?);
-        }
-        session.end().await?;
+        batch
+    }
 
-        for ((feed, results), mut ready) in batch.0.drain(..).zip(ready) {
-            let mut state = feed.state.lock();
-            for (receipt, _) in &results {
-                state.held.remove(&(receipt.row, receipt.claim));
-            }
-            drop(state);
-            if results.iter().any(|(_, verdict)| matches!(verdict, Verdict::Retry { .. })) {
-                ready.push(Lane::Deferred);
-            }
-            self.wake_lanes(feed, ready);
-            if results.iter().any(|(_, verdict)| *verdict == Verdict::Return) {
-                self.wake(Wake::Anything);
-            }
+    async fn record(&self, batch: &[Settled]) -> SqlResult<()> {
+        let mut session = self.bounded_wait.open(Access::Transaction).await?;
+        let entered = results::write(&mut session, batch).await?;
+        session.end().await?;
+        self.wake_lanes(entered);
+        if batch.iter().any(|settled| settled.verdict == Verdict::Return) {
+            self.wake(Wake::Anything);
         }
-        self.signals.pump.notify_one();
         Ok(())
     }
-}
 
-/// Gives the lanes that deliveries have entered because a key came free.
-async fn record(
-    session: &mut Session<'_>,
-    subscriber: i64,
-    results: &Results,
-) -> SqlResult<Vec<Lane>> {
-    let mut alike: BTreeMap<(i64, &Verdict), Vec<i64>> = BTreeMap::new();
-    let mut freed_keys = Vec::new();
-    for (receipt, verdict) in results {
-        alike.entry((receipt.owner, verdict)).or_default().push(receipt.row);
-        if matches!(verdict, Verdict::Done | Verdict::Dead { .. }) {
-            freed_keys.extend(receipt.key.clone());
+    /// Gives back a result that has failed alone.
+    async fn retry_batch(&self, mut batch: Vec<Settled>) -> Option<Settled> {
+        let Err(error) = self.record(&batch).await else {
+            self.tasks.succeeded(TASK);
+            self.release(&batch);
+            return None;
+        };
+        let fault = self.connections.dialect.fault(&error);
+        if fault != Fault::Refused {
+            self.note_failure(TASK, &error);
+        }
+        if batch.len() == 1 && matches!(fault, Fault::Refused | Fault::Denied) {
+            self.note_refusal(&batch, &error);
+            return batch.pop();
+        }
+        // Whatever the error, its cause may be the batch's size or one of its rows.
+        let pauses = batch.len() == 1 || !self.may_be_one_row(&error);
+        let rest = batch.split_off(batch.len() / 2);
+        self.recorder.failed.lock().extend([batch, rest].into_iter().filter(|it| !it.is_empty()));
+        if pauses {
+            sleep(RETRY_AFTER).await;
+        }
+        None
+    }
+
+    fn may_be_one_row(&self, error: &sqlx::Error) -> bool {
+        !matches!(self.connections.dialect.fault(error), Fault::Disconnected | Fault::Unavailable)
+    }
+
+    fn note_refusal(&self, batch: &[Settled], error: &sqlx::Error) {
+        let error = self.connections.error(error).to_string();
+        if std::mem::replace(&mut *self.recorder.last_refusal.lock(), error.clone()) != error {
+            let subscriber = self.feed(batch[0].receipt.subscriber).map(|feed| &*feed.line.name);
+            tracing::warn!(target: "sidework", subscriber, error, "cannot record the result of a delivery; trying again");
+        }
+        self.update_feeds(batch, |state, settled| {
+            state.refused += 1;
+            state.release(settled);
+        });
+    }
+
+    fn release(&self, batch: &[Settled]) {
+        self.update_feeds(batch, |state, settled| {
+            state.held -= 1;
+            state.release(settled);
+        });
+    }
+
+    fn update_feeds(&self, batch: &[Settled], change: impl Fn(&mut FeedState, &Settled)) {
+        for run in batch.chunk_by(|a, b| a.receipt.subscriber == b.receipt.subscriber) {
+            let Some(feed) = self.feed(run[0].receipt.subscriber) else { continue };
+            let mut state = feed.state.lock();
+            run.iter().for_each(|settled| change(&mut state, settled));
+        }
+        self.signals.pump.notify_one();
+        self.recorder.progress.notify_waiters();
+    }
+
+    /// Waits until every result has been recorded or refused, and gives the number of the latter.
+    pub(super) async fn flush_results(&self) -> usize {
+        loop {
+            let progress = self.recorder.progress.notified();
+            if self.feeds.iter().all(|feed| feed.state.lock().unrecorded == 0) {
+                return self.feeds.iter().map(|feed| feed.state.lock().refused).sum();
+            }
+            progress.await;
         }
     }
-    if !freed_keys.is_empty() {
-        session.lock(subscriber).await?;
-    }
-    let (mine, now) = (format!("{} AND owner = $4", session.dialect.picked), session.dialect.now);
-    for ((owner, verdict), ids) in alike {
-        let args = [subscriber.into(), Lane::Claimed.into(), Arg::Ints(&ids), owner.into()];
-        match verdict {
-            Verdict::Done => {
-                session
-                    .execute(&format!("DELETE FROM sidework_deliveries WHERE {mine}"), &args)
-                    .await?
-            }
-            Verdict::Return => {
-                session.execute(&format!("{} WHERE {mine}", give_back(0)), &args).await?
-            }
-            Verdict::Dead { attempts, error } => {
-                bury(session, &mine, args, Some(*attempts), error).await?
-            }
-            Verdict::Retry { attempts, delay } => {
-                let defer = format!(
-                    "UPDATE sidework_deliveries SET lane = {}, owner = 0, crashes = 0, attempts = $5, due_at = {now} + $6
-                     WHERE {mine}",
-                    Lane::Deferred
+
+    pub(super) fn report_refusals(&self, health: &mut Health) {
+        let error = self.recorder.last_refusal.lock().clone();
+        for feed in &self.feeds {
+            let (state, name) = (feed.state.lock(), &feed.line.name);
+            if state.refused > 0 {
+                let has_stopped = state.is_overheld(feed.line.policy.concurrency);
+                if has_stopped { &mut health.problems } else { &mut health.warnings }.push(
+                    format!(
+                        "cannot record {} of the results of subscriber {name:?}: {error}",
+                        state.refused
+                    ),
                 );
-                let args =
-                    [&args[..], &[i64::from(*attempts).into(), micros(*delay).into()]].concat();
-                session.execute(&defer, &args).await?
             }
-        };
+        }
     }
-    order::pass_keys_on(session, subscriber, freed_keys).await
-}
-
-/// The start of the statement that frees claimed deliveries, with their attempts unchanged.
-pub(super) fn give_back(new_crashes: u8) -> String {
-    format!(
-        "UPDATE sidework_deliveries SET owner = 0, crashes = crashes + {new_crashes},
-             lane = CASE WHEN crashes + {new_crashes} >= {CRASHES_TO_ISOLATE} THEN {} ELSE priority END",
-        Lane::Suspect
-    )
-}
-
-/// Moves the deliveries of subscriber `$1` that `which` picks to the dead letters.
-pub(super) async fn bury(
-    session: &mut Session<'_>,
-    which: &str,
-    args: [Arg<'_>; 4],
-    attempts: Option<u32>,
-    error: &str,
-) -> SqlResult<u64> {
-    let copy = format!(
-        "INSERT INTO sidework_dead_letters
-             (failed_at, published_at, attempts, event_id, priority, event, subscriber, error_group, error, key, payload)
-         SELECT {}, published_at, coalesce($5, attempts), event_id, priority,
-                (SELECT event FROM sidework_subscribers WHERE id = $1),
-                (SELECT name FROM sidework_subscribers WHERE id = $1), $6, $7, key, payload
-         FROM sidework_deliveries WHERE {which} ORDER BY id {}",
-        session.dialect.now, session.dialect.for_update
-    );
-    // PostgreSQL's text cannot hold a NUL.
-    let error = error.replace('\0', "\u{fffd}");
-    let group = error_group(&error);
-    let more = [Arg::Int(attempts.map(i64::from)), group.as_str().into(), error.as_str().into()];
-    session.execute(&copy, &[&args[..], &more].concat()).await?;
-    session.execute(&format!("DELETE FROM sidework_deliveries WHERE {which}"), &args).await
 }

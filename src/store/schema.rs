@@ -1,65 +1,137 @@
-//! The version of the stored format, and migration to it.
+//! Reaching the database at start, checking its format and the role's rights, and migrating it.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
 
 use super::connections::{Access, Connections, MIGRATION_LOCK, Session};
-use super::driver::SqlResult;
+use super::driver::{Duties, Fault, SqlResult};
 use crate::error::{Error, ErrorKind};
 
-/// Makes sure that the database has this release's format. A newer one is left untouched.
-pub(super) async fn ensure(connections: &Connections, may_migrate: bool) -> Result<(), Error> {
-    let wanted = connections.dialect.migrations.len();
+const TRY_AGAIN_AFTER: Duration = Duration::from_millis(200);
+/// A migration may build an index on a large table.
+const LONGEST_MIGRATION: Duration = Duration::from_secs(3600);
+
+/// What a database says of itself. Both are 0 if it has no tables.
+#[derive(Clone, Copy, Default)]
+struct Format {
+    version: usize,
+    /// The oldest format whose processes may use it.
+    oldest_client: usize,
+}
+
+/// Makes sure that this process can use the database, and gives the prefix of its tables' names.
+/// A database that it cannot use is left untouched.
+pub(super) async fn prepare(
+    connections: &Connections,
+    may_migrate: bool,
+    duties: Duties,
+) -> Result<String, Error> {
+    let (database, wanted) = (&connections.database, connections.dialect.migrations.len());
     let failed = |error| connections.error(&error);
-    let mut found = read(connections).await.map_err(failed)?;
-    if found <= wanted && may_migrate {
-        found = migrate(connections, found).await.map_err(failed)?;
+    let mut session = reach(connections).await?;
+    let prefix = database.table_prefix(&mut session).await.map_err(failed)??;
+    let mut found = read_format(&mut session).await.map_err(failed)?;
+    drop(session);
+    if found.oldest_client <= wanted && may_migrate {
+        found = migrate(connections, found).await?;
     }
-    let message = match found {
-        _ if found == wanted => return Ok(()),
-        0 => "the database has no sidework tables; run `sidework migrate`, or set store.migrate"
-            .to_owned(),
-        _ if found < wanted => format!(
-            "the store has format {found} and this release needs format {wanted}; \
-             run `sidework migrate`, or set store.migrate"
-        ),
-        _ => format!(
-            "the store has format {found}, from a newer release; this one reads format {wanted}"
-        ),
+    check_format(found, wanted)?;
+
+    let mut session = connections.open(Access::Read).await.map_err(failed)?;
+    let missing = database.missing_rights(&mut session, duties).await.map_err(failed)?;
+    if missing.is_empty() {
+        return Ok(prefix);
+    }
+    let message = format!("the database role lacks these rights: {}", missing.join("; "));
+    Err(Error::new(ErrorKind::Store, message))
+}
+
+/// Waits for a server that is still coming up.
+async fn reach(connections: &Connections) -> Result<Session, Error> {
+    let deadline = Instant::now() + connections.timeout;
+    loop {
+        let left = deadline - Instant::now();
+        let Err(error) = connections.with_timeout(left).open(Access::Read).await else {
+            return connections.open(Access::Read).await.map_err(|error| connections.error(&error));
+        };
+        // A certificate that fails the check is an I/O error too, and waiting does not mend it.
+        let is_invalid =
+            matches!(&error, sqlx::Error::Io(io) if io.kind() == std::io::ErrorKind::InvalidData);
+        let is_down = connections.dialect.fault(&error) == Fault::Disconnected && !is_invalid;
+        if !is_down || Instant::now() + 2 * TRY_AGAIN_AFTER > deadline {
+            let (name, address) = (connections.dialect.name, connections.database.address());
+            return Err(Error::new(ErrorKind::Store, format!("{name} at {address}: {error}")));
+        }
+        sleep(TRY_AGAIN_AFTER).await;
+    }
+}
+
+fn check_format(Format { version, oldest_client }: Format, wanted: usize) -> Result<(), Error> {
+    const ADVICE: &str = "run `sidework migrate`, or set store.migrate";
+    let message = if version == 0 {
+        format!("the database has no sidework tables; {ADVICE}")
+    } else if version < wanted {
+        format!("the store has format {version} and this release needs format {wanted}; {ADVICE}")
+    } else if oldest_client > wanted {
+        format!(
+            "the store has format {version}, from a newer release; this one reads format {wanted}"
+        )
+    } else {
+        return Ok(());
     };
     Err(Error::new(ErrorKind::Store, message))
 }
 
-async fn read(connections: &Connections) -> SqlResult<usize> {
-    let mut session = connections.open(Access::Read).await?;
-    let found = version(&mut session).await?;
-    session.end().await.map(|()| found)
-}
-
-async fn migrate(connections: &Connections, found: usize) -> SqlResult<usize> {
+async fn migrate(connections: &Connections, found: Format) -> Result<Format, Error> {
     let dialect = connections.dialect;
+    let failed = |error| connections.error(&error);
     if let Some(prepare) = dialect.prepare {
-        connections.write(prepare, &[]).await?;
+        connections.in_one_trip(Access::Write, prepare).await.map_err(failed)?;
     }
-    if found == dialect.migrations.len() {
+    let wanted = dialect.migrations.len();
+    if found.version >= wanted {
         return Ok(found);
     }
-    let mut session = connections.open(Access::WriteTransaction).await?;
-    session.lock(MIGRATION_LOCK).await?;
+    let deadline = Instant::now() + connections.timeout;
+    loop {
+        match apply_migrations(&connections.with_timeout(LONGEST_MIGRATION)).await {
+            Ok(reached) => return Ok(reached),
+            // The migration has given way to a transaction that uses the tables.
+            Err(error) if dialect.fault(&error) == Fault::Locked && Instant::now() < deadline => {
+                sleep(TRY_AGAIN_AFTER).await;
+            }
+            Err(error) => {
+                let message = format!("cannot migrate to format {wanted}: {}", failed(error));
+                return Err(Error::new(ErrorKind::Store, message));
+            }
+        }
+    }
+}
+
+async fn apply_migrations(connections: &Connections) -> SqlResult<Format> {
+    let mut session = connections.open(Access::Transaction).await?;
+    session.lock(&[MIGRATION_LOCK]).await?;
     // Another process may have come first.
-    let mut reached = version(&mut session).await?;
-    if reached == 0 {
-        session.script("CREATE TABLE sidework_schema (version INTEGER PRIMARY KEY)").await?;
-    }
-    while let Some(migration) = dialect.migrations.get(reached) {
-        reached += 1;
+    let found = read_format(&mut session).await?;
+    for migration in connections.dialect.migrations.iter().skip(found.version) {
         session.script(migration).await?;
-        session.script(&format!("INSERT INTO sidework_schema VALUES ({reached})")).await?;
     }
+    let reached = read_format(&mut session).await?;
     session.end().await.map(|()| reached)
 }
 
-async fn version(session: &mut Session<'_>) -> SqlResult<usize> {
-    if session.fetch(session.dialect.has_schema, &[]).await?.is_empty() {
-        return Ok(0);
+async fn read_format(session: &mut Session) -> SqlResult<Format> {
+    use super::driver::Driver;
+    if session.run(session.dialect.has_schema, None).await?.rows.is_empty() {
+        return Ok(Format::default());
     }
-    let rows = session.fetch("SELECT coalesce(max(version), 0) FROM sidework_schema", &[]).await?;
-    Ok(usize::try_from(rows[0].get::<i64>(0)?).unwrap_or_default())
+    // A script, as the columns differ from format to format and a prepared statement's must not.
+    let newest = "SELECT * FROM sidework_schema ORDER BY version DESC LIMIT 1";
+    let Some(row) = session.run(newest, None).await?.rows.pop() else {
+        return Ok(Format::default());
+    };
+    let version = row.get::<i64>(0)?;
+    let oldest_client = row.get::<Option<i64>>(1).ok().flatten().unwrap_or(version);
+    Ok(Format { version: version as usize, oldest_client: oldest_client as usize })
 }

@@ -4,15 +4,12 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use sqlx::sqlite::SqliteConnectOptions;
-use sqlx::{AssertSqlSafe, ConnectOptions, SqliteConnection, SqlitePool};
+use serde::ser::{Serialize, SerializeSeq, Serializer};
+use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqliteQueryResult};
+use sqlx::{AssertSqlSafe, ConnectOptions, Executor, SqliteConnection, SqlitePool};
 
-use super::driver::{
-    self, Arg, Database, Dialect, Driver, INSERT_PLAIN, Row, SUBSCRIBED, SqlResult, bind,
-};
-use super::lane::Lane;
+use super::driver::{Answer, Arg, Column, Database, Dialect, Driver, Fault, Row, SqlResult, Table};
 use super::wake::Wake;
-use crate::bus::Message;
 use crate::config::StoreConfig;
 use crate::error::{Error, ErrorKind};
 
@@ -24,32 +21,82 @@ const BUSY_TIMEOUT: Duration = Duration::from_millis(8);
 
 static DIALECT: Dialect = Dialect {
     name: "SQLite",
-    migrations: &[include_str!("sqlite.sql")],
+    migrations: &[include_str!("sqlite-1.sql"), include_str!("sqlite-2.sql")],
     has_schema: "SELECT 1 FROM sqlite_master WHERE name = 'sidework_schema'",
     prepare: Some("PRAGMA journal_mode = WAL"),
-    begin_write: "BEGIN IMMEDIATE",
-    begin_read: "BEGIN",
+    begin: |_, _| "BEGIN IMMEDIATE".to_owned(),
     lock: None,
+    cancel: None,
     now: "CAST(unixepoch('subsec') * 1000000 AS INTEGER)",
+    durable: "1 = 1",
     for_update: "",
     skip_locked: "",
     row: "id",
+    find: |_| "r.id".to_owned(),
+    each: |table, query| {
+        format!("SELECT e.id FROM {table} CROSS JOIN sidework_deliveries e WHERE e.id IN ({query})")
+    },
     among: |query| format!("IN ({query})"),
     list: |parameter| format!("json_each({parameter}) AS r"),
-    // The pluses keep the planner to the ids, whatever its statistics say.
-    picked: "+subscriber = $1 AND +lane = $2 AND id IN (SELECT value FROM json_each($3))",
+    table,
+    reserve_ids: Some(
+        "UPDATE sqlite_sequence SET seq = seq + $1 WHERE name = 'sidework_deliveries'",
+    ),
+    new_id: "(SELECT seq FROM sqlite_sequence WHERE name = 'sidework_deliveries') - $1 + r.place + 1",
     position: "instr",
-    one_writer: true,
-    is_busy,
+    is_file: true,
+    classify,
 };
+
+/// A table travels as a JSON array of rows. Ids and payloads go into a blob beside it, which spares
+/// escaping and parsing them. A row has their slice of it as one number: its start, shifted left,
+/// and the length of the payload.
+fn table(parameter: usize, table: &Table<'_>) -> String {
+    let has_messages = !table.messages.is_empty();
+    let width = table.columns.len() + usize::from(has_messages);
+    let mut cells = (0..width)
+        .map(|at| if width == 1 { "value".to_owned() } else { format!("(value->>{at})") });
+    let mut columns = vec!["key AS place".to_owned()];
+    if let Some(slice) = has_messages.then(|| cells.next()).flatten() {
+        let (blob, start) = (parameter + 1, format!("({slice} >> 32)"));
+        columns.push(format!("substr(${blob}, {start}, 16) AS event_id"));
+        columns.push(format!(
+            "CAST(substr(${blob}, {start} + 16, {slice} & 4294967295) AS TEXT) AS payload"
+        ));
+    }
+    columns.extend(cells.zip(&table.columns).map(|(cell, (name, _))| format!("{cell} AS {name}")));
+    format!("(SELECT {} FROM json_each(${parameter})) r", columns.join(", "))
+}
+
+/// By the primary result code, which is the lowest byte of the extended one.
+fn classify(code: &str) -> Fault {
+    const BUSY: u32 = 5;
+    const TOO_BIG: u32 = 18;
+    const CONSTRAINT: u32 = 19;
+    const MISMATCH: u32 = 20;
+    const ERROR: u32 = 1;
+    match code.parse::<u32>().map(|code| code & 0xff) {
+        Ok(BUSY) => Fault::Busy,
+        Ok(ERROR | TOO_BIG | CONSTRAINT | MISMATCH) => Fault::Refused,
+        _ => Fault::Unavailable,
+    }
+}
 
 pub(crate) struct Sqlite(SqliteConnectOptions);
 
 impl Sqlite {
     pub(crate) fn from_url(url: &str, config: &StoreConfig) -> Result<Self, Error> {
-        let invalid =
-            |_| Error::new(ErrorKind::Config, "store.url: not a valid URL; expected sqlite://PATH");
-        let options = SqliteConnectOptions::from_str(url).map_err(invalid)?;
+        let invalid = |why: String| Error::new(ErrorKind::Config, format!("store.url: {why}"));
+        let parse = |url| SqliteConnectOptions::from_str(url).map_err(|it| invalid(it.to_string()));
+        let options = parse(url.trim())?;
+        // Taking the one file for the other would leave its deliveries unrun.
+        if url.trim() != url && parse(url).is_ok_and(|spaced| spaced.get_filename().exists()) {
+            let file = options.get_filename().display();
+            return Err(invalid(format!(
+                "the URL ends in white space, and so does the name of an existing file; \
+                 rename that file to {file}, along with its -wal file"
+            )));
+        }
         Self::new(options.create_if_missing(config.migrate))
     }
 
@@ -91,6 +138,10 @@ impl Database for Sqlite {
         &DIALECT
     }
 
+    fn address(&self) -> String {
+        self.0.get_filename().display().to_string()
+    }
+
     async fn connect(&self) -> SqlResult<Box<dyn Driver>> {
         Ok(Box::new(self.0.connect().await?))
     }
@@ -113,96 +164,71 @@ impl Database for Sqlite {
     }
 }
 
-fn is_busy(error: &sqlx::Error) -> bool {
-    const SQLITE_BUSY: i32 = 5;
-    let code = error.as_database_error().and_then(|error| error.code()?.parse::<i32>().ok());
-    code.is_some_and(|code| code & 0xff == SQLITE_BUSY)
-}
-
-fn json(list: impl serde::Serialize) -> String {
-    serde_json::to_string(&list).expect("numbers and strings serialize")
-}
-
 #[async_trait]
 impl Driver for SqliteConnection {
     fn dialect(&self) -> &'static Dialect {
         &DIALECT
     }
 
-    async fn script(&mut self, sql: &str) -> SqlResult<()> {
-        sqlx::raw_sql(AssertSqlSafe(sql)).execute(self).await.map(drop)
-    }
-
-    async fn execute(&mut self, sql: &str, args: &[Arg<'_>]) -> SqlResult<u64> {
-        Ok(bind!(sql, args, |list| json(list)).execute(self).await?.rows_affected())
-    }
-
-    async fn fetch(&mut self, sql: &str, args: &[Arg<'_>]) -> SqlResult<Vec<Row>> {
-        Ok(bind!(sql, args, |list| json(list))
-            .fetch_all(self)
-            .await?
-            .into_iter()
-            .map(Row::Sqlite)
-            .collect())
-    }
-
-    async fn insert(&mut self, messages: &[&Message]) -> SqlResult<u64> {
-        let Some(last) = messages.last() else { return Ok(0) };
-        // Ids and payloads travel in one blob, which spares escaping and parsing them. Each slice of
-        // it is one number: its start, shifted left, and the length of its payload.
-        let mut blob =
-            Vec::with_capacity(messages.iter().map(|message| 16 + message.payload.len()).sum());
-        let slices = messages.iter().map(|message| {
-            let slice = (blob.len() as i64 + 1) << 32 | message.payload.len() as i64;
-            blob.extend_from_slice(message.id.0.as_bytes());
-            blob.extend_from_slice(message.payload.as_bytes());
-            slice
-        });
-        let from = |slice: &str, controls: &str| {
-            format!(
-                "FROM sidework_subscribers s CROSS JOIN (SELECT substr($4, ({slice}) >> 32, 16) AS event_id, \
-                 CAST(substr($4, (({slice}) >> 32) + 16, ({slice}) & 4294967295) AS TEXT) AS payload{controls} \
-                 FROM json_each($5)) m WHERE {SUBSCRIBED}"
-            )
+    async fn run(&mut self, sql: &str, args: Option<&[Arg<'_>]>) -> SqlResult<Answer> {
+        let stream = match args {
+            None => self.fetch_many(sqlx::raw_sql(AssertSqlSafe(sql))),
+            Some(args) => self.fetch_many(args.iter().fold(sqlx::query(AssertSqlSafe(sql)), bind)),
         };
-        let (sql, list) = if messages.iter().all(|message| message.placement.is_plain()) {
-            (format!("{INSERT_PLAIN} {}", from("value", "")), json(slices.collect::<Vec<_>>()))
-        } else {
-            let controls = ", value->>'$[1][0]' AS lane, value->>'$[1][1]' AS priority, value->>'$[1][2]' AS delay, \
-                value->>'$[1][3]' AS due_at, value->>'$[1][4]' AS key, value->>'$[1][5]' AS unique_key";
-            let rows = slices.zip(messages.iter().map(|message| driver::controls_of(message)));
-            let insert = driver::insert_with_controls(DIALECT.now);
-            (
-                format!("{insert} {} ON CONFLICT DO NOTHING", from("value->>0", controls)),
-                json(rows.collect::<Vec<_>>()),
-            )
-        };
-        let query = sqlx::query(AssertSqlSafe(sql))
-            .bind(&*last.event)
-            .bind(last.subscriber.as_deref())
-            .bind(last.published_at.0)
-            .bind(blob)
-            .bind(list);
-        Ok(query.execute(self).await?.rows_affected())
+        Answer::collect(stream, SqliteQueryResult::rows_affected, Row::Sqlite).await
     }
+}
 
-    async fn line_up(
-        &mut self,
-        subscriber: i64,
-        from: Lane,
-        ids: &[i64],
-        set: &str,
-    ) -> SqlResult<()> {
-        let reserve = "UPDATE sqlite_sequence SET seq = seq + $1 WHERE name = 'sidework_deliveries' RETURNING seq - $1";
-        let last: i64 =
-            sqlx::query_scalar(reserve).bind(ids.len() as i64).fetch_one(&mut *self).await?;
-        let sql = format!(
-            "UPDATE sidework_deliveries SET id = $4 + moved.place + 1, {set}
-             FROM (SELECT key AS place, value AS old_id FROM json_each($3)) moved
-             WHERE id = moved.old_id AND +subscriber = $1 AND +lane = $2"
-        );
-        Driver::execute(self, &sql, &[subscriber.into(), from.into(), Arg::Ints(ids), last.into()])
-            .await
-            .map(drop)
+type Query<'q> = sqlx::query::Query<'q, sqlx::Sqlite, SqliteArguments>;
+
+fn bind<'q>(query: Query<'q>, arg: &Arg<'_>) -> Query<'q> {
+    match *arg {
+        Arg::Int(value) => query.bind(value),
+        Arg::Text(value) => query.bind(value),
+        Arg::Id(value) => query.bind(value),
+        Arg::Ints(list) => query.bind(json(list)),
+        Arg::Texts(list) => query.bind(json(list)),
+        Arg::Table(table) => {
+            let size = table.messages.iter().map(|message| 16 + message.payload.len()).sum();
+            let mut blob = Vec::with_capacity(size);
+            let slices = table.messages.iter().map(|message| {
+                let slice = (blob.len() as i64 + 1) << 32 | message.payload.len() as i64;
+                blob.extend_from_slice(message.id.0.as_bytes());
+                blob.extend_from_slice(message.payload.as_bytes());
+                Some(slice)
+            });
+            let slices = Column::Ints(slices.collect());
+            let slices = Some(&slices).filter(|_| !table.messages.is_empty());
+            let columns: Vec<_> =
+                slices.into_iter().chain(table.columns.iter().map(|(_, column)| column)).collect();
+            let rows = (0..table.len()).map(|index| JsonRow { columns: &columns, index });
+            query.bind(json(rows.collect::<Vec<_>>())).bind(blob)
+        }
+    }
+}
+
+fn json(list: impl Serialize) -> String {
+    serde_json::to_string(&list).expect("numbers and strings serialize")
+}
+
+/// An array of cells, or the cell itself if there is only one.
+struct JsonRow<'a> {
+    columns: &'a [&'a Column<'a>],
+    index: usize,
+}
+
+impl Serialize for JsonRow<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.columns {
+            [Column::Ints(values)] => values[self.index].serialize(serializer),
+            [Column::Texts(values)] => values[self.index].serialize(serializer),
+            columns => {
+                let mut row = serializer.serialize_seq(Some(columns.len()))?;
+                for column in columns.chunks(1) {
+                    row.serialize_element(&JsonRow { columns: column, index: self.index })?;
+                }
+                row.end()
+            }
+        }
     }
 }

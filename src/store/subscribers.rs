@@ -1,14 +1,15 @@
-//! The subscribers that the store knows: registering, pausing, retiring, their backlogs and ticks.
+//! The subscribers that the store knows: registering, pausing, retiring, and their backlogs.
+
+use std::collections::HashMap;
 
 use super::Shared;
-use super::connections::{Access, Connections, REGISTRATION_LOCK};
-use super::driver::{Arg, Row, SqlResult};
+use super::batch::{LARGEST_BATCH, STEP};
+use super::connections::{Access, Connections, REGISTRATION_LOCK, Session};
+use super::driver::{Arg, Row, SqlResult, Table, first_column};
 use super::lane::Lane;
-use super::letters::ids_of;
-use super::order::pass_keys_on;
-use super::recorder::bury;
+use super::results::{DeadLetter, Rows};
 use super::wake::Wake;
-use crate::bus::{Backlog, Message, Micros, SubscriberLine, TickChange, TickState};
+use crate::bus::{Backlog, Micros, SubscriberLine};
 use crate::queue::line::Control;
 
 /// Adds the subscribers that are new or retired, and gives the id of each.
@@ -19,91 +20,139 @@ pub(super) async fn register(
     if lines.is_empty() {
         return Ok(Vec::new());
     }
-    let mut session = connections.open(Access::WriteTransaction).await?;
-    session.lock(REGISTRATION_LOCK).await?;
-    let mut ids = Vec::new();
-    for line in lines {
-        let args = [line.source.event.name.into(), Arg::from(&*line.name)];
-        // Not an upsert, which would use up an id at every start.
-        let revive = "UPDATE sidework_subscribers SET retired = 0 WHERE event = $1 AND name = $2 RETURNING id";
-        let mut rows = session.fetch(revive, &args).await?;
-        if rows.is_empty() {
-            rows = session
-                .fetch(
-                    "INSERT INTO sidework_subscribers (event, name) VALUES ($1, $2) RETURNING id",
-                    &args,
-                )
-                .await?;
-        }
-        ids.extend(ids_of(&rows)?);
+    let ids_in = |rows: Vec<Row>| {
+        let named = rows.iter().map(|row| Ok(((row.get(1)?, row.get(2)?), row.get(0)?)));
+        let ids: HashMap<(String, String), i64> = named.collect::<SqlResult<_>>()?;
+        let id_of = |line: &SubscriberLine| {
+            ids.get(&(line.source.event.name.to_owned(), line.name.to_string())).copied()
+        };
+        SqlResult::Ok(lines.iter().map(id_of).collect::<Option<Vec<_>>>())
+    };
+    // Most starts bring nothing new, and so need no lock.
+    let known = "SELECT id, event, name FROM sidework_subscribers WHERE retired = 0";
+    if let Some(ids) = ids_in(connections.in_one_trip(Access::Read, known).await?)? {
+        return Ok(ids);
     }
+
+    let mut session = connections.open(Access::Transaction).await?;
+    session.lock(&[REGISTRATION_LOCK]).await?;
+    let table = Table::default()
+        .texts("event", lines.iter().map(|line| line.source.event.name))
+        .texts("name", lines.iter().map(|line| &*line.name));
+    let (own, args) = ((session.dialect.table)(1, &table), [Arg::Table(&table)]);
+    // Not an upsert, which would use up ids.
+    let add = format!(
+        "INSERT INTO sidework_subscribers (event, name) SELECT r.event, r.name FROM {own}
+         WHERE NOT EXISTS (SELECT 1 FROM sidework_subscribers s WHERE s.event = r.event AND s.name = r.name)"
+    );
+    session.execute(&add, &args).await?;
+    let revive = format!(
+        "UPDATE sidework_subscribers SET retired = 0
+         WHERE retired = 1 AND (event, name) IN (SELECT r.event, r.name FROM {own}) RETURNING id"
+    );
+    let revived = first_column(&session.fetch(&revive, &args).await?)?;
+    recheck_keys(&mut session, &revived).await?;
+    let ids = ids_in(session.fetch(known, &[]).await?)?.ok_or(sqlx::Error::RowNotFound)?;
     session.end().await.map(|()| ids)
+}
+
+/// A retirement that was cut short has left keys without a holder. Their first waiters arrive again.
+async fn recheck_keys(session: &mut Session, subscribers: &[i64]) -> SqlResult<()> {
+    if subscribers.is_empty() {
+        return Ok(());
+    }
+    session.lock(subscribers).await?;
+    let blocked =
+        format!("subscriber {} AND lane = {}", session.dialect.listed("$1"), Lane::Blocked);
+    let firsts =
+        format!("SELECT min(id) FROM sidework_deliveries WHERE {blocked} GROUP BY subscriber, key");
+    let sql = format!(
+        "UPDATE sidework_deliveries SET lane = {} WHERE {blocked} AND id {}",
+        Lane::Arriving,
+        (session.dialect.among)(&firsts)
+    );
+    session.execute(&sql, &[Arg::Ints(subscribers)]).await.map(drop)
 }
 
 impl Shared {
     /// Tells whether the store knows the subscriber.
     pub(super) async fn pause(&self, name: &str, paused: bool) -> SqlResult<bool> {
-        let sql = "UPDATE sidework_subscribers SET paused = $2 WHERE name = $1 AND retired = 0 RETURNING id";
-        let ids =
-            ids_of(&self.connections.write(sql, &[name.into(), i64::from(paused).into()]).await?)?;
-        // A survey that read the old state must not have the last word.
-        let _after_survey = self.surveying.lock().await;
-        for feed in self.feeds.iter().filter(|feed| ids.contains(&feed.id)) {
+        let sql = format!(
+            "UPDATE sidework_subscribers
+             SET is_paused = $2, resumed_at = CASE WHEN is_paused = 1 THEN {} ELSE resumed_at END
+             WHERE name = $1 AND retired = 0 RETURNING id",
+            self.operator.dialect.now
+        );
+        let rows = self.operator.write(&sql, &[name.into(), i64::from(paused).into()]).await?;
+        let ids: Vec<i64> = first_column(&rows)?;
+        let mut changes = self.pause_changes.lock();
+        *changes += 1;
+        for feed in ids.iter().filter_map(|&id| self.feed(id)) {
             feed.state.lock().paused = paused;
             feed.line.set_paused(paused);
         }
+        drop(changes);
         self.wake(Wake::Anything);
         Ok(!ids.is_empty())
     }
 
     /// Gives the number of deliveries that became dead letters, if the store knows the subscriber.
     pub(super) async fn retire(&self, name: &str) -> SqlResult<Option<u64>> {
-        let sql = "UPDATE sidework_subscribers SET retired = 1, paused = 0, next_tick = NULL WHERE name = $1 RETURNING id";
-        let mut session = self.connections.open(Access::WriteTransaction).await?;
-        session.lock(REGISTRATION_LOCK).await?;
-        let subscribers = ids_of(&session.fetch(sql, &[name.into()]).await?)?;
+        let sql = "UPDATE sidework_subscribers SET retired = 1, is_paused = 0, next_tick = NULL
+            WHERE name = $1 RETURNING id";
+        let mut session = self.operator.open(Access::Transaction).await?;
+        session.lock(&[REGISTRATION_LOCK]).await?;
+        let subscribers: Vec<i64> = first_column(&session.fetch(sql, &[name.into()]).await?)?;
         session.end().await?;
-        // Those in line for a key go before its holder. What a process holds is left for it to finish.
-        let lanes = [Lane::Blocked, Lane::Arriving, Lane::Deferred, Lane::Suspect];
         let mut buried = 0;
         for &subscriber in &subscribers {
-            // A process that still runs it may move deliveries into a lane that has been emptied.
-            let mut before = None;
-            while before.replace(buried) != Some(buried) {
-                for lane in lanes.into_iter().chain(Lane::READY) {
-                    while let moved @ 1.. = self.bury_some(subscriber, lane).await? {
-                        buried += moved;
-                    }
-                }
+            while let moved @ 1.. = self.bury_some(subscriber).await? {
+                buried += moved;
             }
         }
         Ok((!subscribers.is_empty()).then_some(buried))
     }
 
-    async fn bury_some(&self, subscriber: i64, lane: Lane) -> SqlResult<u64> {
-        let mut session = self.connections.open(Access::WriteTransaction).await?;
-        session.lock(subscriber).await?;
+    /// Makes dead letters of the deliveries that would run next, so that a replay has their order.
+    /// What a process holds is left for it to finish.
+    async fn bury_some(&self, subscriber: i64) -> SqlResult<u64> {
+        use Lane::{Arriving, Blocked, Deferred, High, Low, Normal, Suspect};
+        let mut session = self.operator.open(Access::Transaction).await?;
+        session.lock(&[subscriber]).await?;
+        let dialect = session.dialect;
         // Locked, so that the rows deleted are those copied. A subscriber that is back keeps its own.
         let next = format!(
-            "SELECT id, key FROM sidework_deliveries WHERE subscriber = $1 AND lane = $2
+            "FROM sidework_deliveries d WHERE subscriber = $1 AND lane = $2
                AND EXISTS (SELECT 1 FROM sidework_subscribers WHERE id = $1 AND retired = 1)
-             ORDER BY id LIMIT 2000 {}",
-            session.dialect.for_update
+             ORDER BY id LIMIT {STEP} {}",
+            dialect.for_update
         );
-        let rows = session.fetch(&next, &[subscriber.into(), lane.into()]).await?;
-        let ids = ids_of(&rows)?;
-        let keys = rows.iter().filter_map(|row| row.get::<Option<String>>(1).transpose());
-        let keys = keys.collect::<SqlResult<_>>()?;
-        let which = format!("{} AND owner = $4", session.dialect.picked);
-        let args = [subscriber.into(), lane.into(), Arg::Ints(&ids), 0.into()];
-        let moved = bury(&mut session, &which, args, None, "its subscriber was retired").await?;
-        // If this step is the last, no key may be left without a holder.
-        pass_keys_on(&mut session, subscriber, keys).await?;
-        session.end().await.map(|()| moved)
+        let next = format!(
+            "SELECT id FROM sidework_deliveries WHERE {} {} ORDER BY id",
+            dialect.row,
+            (dialect.among)(&dialect.within_bytes(&next, LARGEST_BATCH / 4))
+        );
+        // A key's holder is in one of the first five.
+        for lane in [Suspect, High, Normal, Low, Deferred, Blocked, Arriving] {
+            let ids =
+                first_column(&session.fetch(&next, &[subscriber.into(), lane.into()]).await?)?;
+            let deliveries: Vec<_> = ids.into_iter().map(|id| (subscriber, id)).collect();
+            if deliveries.is_empty() {
+                continue;
+            }
+            let error = "its subscriber was retired";
+            let letter = |&delivery| DeadLetter { delivery, attempts: None, error };
+            let rows = Rows { lane, owner: 0 };
+            let letters: Vec<_> = deliveries.iter().map(letter).collect();
+            rows.copy_to_dead_letters(&mut session, &letters).await?;
+            rows.delete(&mut session, &deliveries, false).await?;
+            return session.end().await.map(|()| deliveries.len() as u64);
+        }
+        session.end().await.map(|()| 0)
     }
 
     pub(super) async fn backlogs(&self) -> SqlResult<Vec<Backlog>> {
-        let dialect = self.connections.dialect;
+        let dialect = self.operator.dialect;
         let (now, position) = (dialect.now, dialect.position);
         let count = |lanes: String| {
             format!(
@@ -111,7 +160,7 @@ impl Shared {
             )
         };
         let sql = format!(
-            "SELECT name, event, paused, retired, schedule, next_tick, {}, {}, {},
+            "SELECT name, event, is_paused, retired, schedule, next_tick, {}, {}, {},
                     (SELECT count(*) FROM sidework_workers
                      WHERE expires_at > {now} AND {position}(subscribers, ' ' || s.id || ' ') > 0)
              FROM sidework_subscribers s ORDER BY name, event",
@@ -135,7 +184,7 @@ impl Shared {
             })
         };
         let mut backlogs = self
-            .connections
+            .operator
             .read(&sql, &[])
             .await?
             .iter()
@@ -143,53 +192,5 @@ impl Shared {
             .collect::<SqlResult<Vec<_>>>()?;
         backlogs.retain(|each| !each.retired || each.waiting + each.deferred + each.claimed > 0);
         Ok(backlogs)
-    }
-
-    pub(super) async fn read_tick(&self, tick: &Message) -> SqlResult<TickState> {
-        let now = self.connections.dialect.now;
-        let sql = format!(
-            "SELECT {now}, schedule, next_tick FROM sidework_subscribers WHERE event = $1 AND name = $2"
-        );
-        let rows = self
-            .connections
-            .read(&sql, &[Arg::from(&*tick.event), Arg::Text(tick.subscriber.as_deref())])
-            .await?;
-        let row = rows.first().ok_or(sqlx::Error::RowNotFound)?;
-        Ok(TickState {
-            now: Micros(row.get(0)?),
-            rule: row.get(1)?,
-            next: row.get::<Option<i64>>(2)?.map(Micros),
-        })
-    }
-
-    /// Of all the processes that try the same change, one makes it, and so one fires the tick.
-    pub(super) async fn change_tick(
-        &self,
-        tick: &Message,
-        change: &TickChange<'_>,
-    ) -> SqlResult<()> {
-        let mut session = self.connections.open(Access::WriteTransaction).await?;
-        let advance = "UPDATE sidework_subscribers SET schedule = $3, next_tick = $4
-             WHERE event = $1 AND name = $2 AND coalesce(next_tick, -1) = coalesce($5, -1) RETURNING id";
-        let args = [
-            Arg::from(&*tick.event),
-            Arg::Text(tick.subscriber.as_deref()),
-            change.rule.into(),
-            change.to.0.into(),
-            Arg::Int(change.from.map(|time| time.0)),
-        ];
-        let won = ids_of(&session.fetch(advance, &args).await?)?;
-        if let Some(&subscriber) = won.first().filter(|_| change.fires) {
-            let unfinished = "SELECT 1 FROM sidework_deliveries WHERE subscriber = $1 LIMIT 1";
-            if change.overlaps || session.fetch(unfinished, &[subscriber.into()]).await?.is_empty()
-            {
-                session.store(&[tick]).await?;
-            } else {
-                tracing::info!(target: "sidework", schedule = tick.subscriber, "tick skipped: the last run has not ended");
-            }
-        }
-        session.end().await?;
-        self.wake_for(std::iter::once(tick));
-        Ok(())
     }
 }

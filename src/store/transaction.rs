@@ -82,10 +82,12 @@ impl Bus {
             None => message,
         };
         insert::check(&message)?;
-        let fate = insert::store(driver, &[&message])
+        let fate = insert::Insert::new(&[&message], &shared.table_prefix)
+            .run_uncommitted(driver)
             .await
             .map_err(|error| shared.connections.error(&error))?;
-        if fate == Fate::Accepted {
+        // A duplicate may become a delivery at the commit.
+        if fate != Fate::Unheard {
             shared.wake_later_for(&[&message]);
         }
         self.report_fate(E::NAME, fate).map(|()| message.id)

@@ -1,9 +1,10 @@
 //! Telling consumers that there is work, in this process and in others.
 //!
-//! Wakes only save time: a consumer that misses one finds the work at its next survey.
+//! Wakes only save time: a consumer that misses one finds the work at its next poll.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -14,6 +15,7 @@ use super::Shared;
 use super::driver::Arg;
 use super::lane::Lane;
 use crate::bus::Message;
+use crate::health::Severity;
 
 /// A transaction that notifies holds a lock of the whole server while it commits. So publishers
 /// never do, and one task announces for all of them, at most this often.
@@ -40,7 +42,7 @@ impl Wake {
     #[cfg(feature = "postgres")]
     pub(super) fn decode(news: &str) -> Self {
         let arrival = news.split_once(' ').and_then(|(lane, event)| {
-            Some(Self::Arrival(*Lane::ALL.get(lane.parse::<usize>().ok()?)?, event.to_owned()))
+            Some(Self::Arrival(Lane::numbered(lane.parse().ok()?)?, event.to_owned()))
         });
         arrival.unwrap_or(Self::Anything)
     }
@@ -75,6 +77,38 @@ impl Shared {
         self.hear(&wake);
         if self.connections.database.announce().is_some() {
             self.announcements.add(wake);
+        }
+    }
+
+    /// Deliveries of these subscribers, by their ids, have entered these lanes.
+    pub(super) fn wake_lanes(&self, mut lanes: Vec<(i64, Lane)>) {
+        lanes.sort_unstable();
+        lanes.dedup();
+        let wakes: BTreeSet<_> = lanes
+            .into_iter()
+            .filter_map(|(subscriber, lane)| {
+                let event = self.feed(subscriber)?.line.source.event.name;
+                Some(Wake::Arrival(lane, event.to_owned()))
+            })
+            .collect();
+        wakes.into_iter().for_each(|wake| self.wake(wake));
+    }
+
+    /// Acts on a wake in this process.
+    pub(super) fn hear(&self, wake: &Wake) {
+        let signals = &self.signals;
+        // Only the store knows when a deferred delivery is due.
+        let Wake::Arrival(
+            lane @ (Lane::High | Lane::Normal | Lane::Low | Lane::Arriving | Lane::Suspect),
+            event,
+        ) = wake
+        else {
+            signals.wants_poll.store(true, Ordering::Relaxed);
+            return signals.pump.notify_one();
+        };
+        for feed in self.feeds.iter().filter(|feed| feed.line.source.event.name == event) {
+            feed.state.lock().lanes[*lane as usize].may_have_work = true;
+            if *lane == Lane::Arriving { &signals.scheduler } else { &signals.pump }.notify_one();
         }
     }
 
@@ -127,9 +161,14 @@ pub(super) async fn echo(shared: Arc<Shared>) {
 }
 
 pub(super) async fn listen(shared: Arc<Shared>) {
+    const TASK: &str = "listen for new deliveries, so they are found by polling";
+    let heard = |wake| {
+        shared.tasks.succeeded(TASK);
+        shared.hear(&wake);
+    };
     loop {
-        if let Err(error) = shared.connections.database.listen(&|wake| shared.hear(&wake)).await {
-            tracing::debug!(target: "sidework", %error, "cannot listen for new deliveries; polling meanwhile");
+        if let Err(error) = shared.connections.database.listen(&heard).await {
+            shared.tasks.failed(TASK, Severity::Warning, &shared.connections.error(&error));
         }
         sleep(Duration::from_secs(1)).await;
     }

@@ -4,6 +4,9 @@ use std::cell::Cell;
 use std::fmt;
 use std::io::Write;
 
+/// The target of the log events that hold failure records.
+pub(crate) const FAILURE_TARGET: &str = "sidework::failure";
+
 /// Logs a message through tracing, or writes it to stderr if tracing discards it.
 macro_rules! must_log {
     ($level:ident, $target:literal, $($message:tt)+) => {{

@@ -13,7 +13,7 @@ pub(crate) use attempt::Attempt;
 pub(crate) use clock::wall_time;
 pub(crate) use error::Value;
 pub use error::{JobError, JobOutput, JobResult};
-pub(crate) use log::{Witness, must_log};
+pub(crate) use log::{FAILURE_TARGET, Witness, must_log};
 pub use outcome::Counts;
 pub(crate) use outcome::{Failure, Interrupt, Outcome, Tally};
 pub(crate) use panic::{catch, discard};

@@ -85,6 +85,13 @@ pub(crate) enum Interrupt {
     Timeout(Duration),
 }
 
+impl Interrupt {
+    /// Whether the work is still wanted, and has done nothing wrong.
+    pub(crate) fn is_blameless(self) -> bool {
+        matches!(self, Self::Shutdown | Self::LostLease)
+    }
+}
+
 /// How an item left its worker, or its line.
 #[derive(Clone, Debug)]
 pub(crate) enum Outcome {

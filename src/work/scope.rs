@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use tracing::level_filters::LevelFilter;
 use tracing::{Id, Span};
@@ -14,14 +14,30 @@ thread_local! {
     static CURRENT: Cell<Option<Scope>> = const { Cell::new(None) };
 }
 
-/// Tells hosts in one process apart.
+/// Tells hosts apart: by a count within the process, and by a random tag among processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct HostId(u64);
 
 impl HostId {
     pub(crate) fn new() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        // The first four bytes of a UUID are all random.
+        let tag = uuid::Uuid::new_v4().as_fields().0;
+        Self(u64::from(tag) << 32 | u64::from(NEXT.fetch_add(1, Ordering::Relaxed)))
+    }
+
+    pub(crate) fn tag(self) -> u32 {
+        Self::of_work(self.0)
+    }
+
+    /// The public id of running work. With the tag in it, it matches no work of another process.
+    pub(crate) fn work_id(self, number: u64) -> u64 {
+        u64::from(self.tag()) << 32 | number & u64::from(u32::MAX)
+    }
+
+    /// The tag in the id of running work.
+    pub(crate) fn of_work(id: u64) -> u32 {
+        (id >> 32) as u32
     }
 }
 

@@ -50,7 +50,7 @@ async fn a_stalled_subscriber_gets_records_until_it_moves_again() {
     let (bus, began) = (host.bus(), Instant::now());
     bus.publish_all((3..49).map(Number)).await.unwrap();
     bus.try_publish(Number(49)).await.unwrap();
-    assert_eq!(began.elapsed(), secs(10), "one wait of `stall_timeout` in all");
+    assert_eq!(began.elapsed(), secs(60), "one wait of `stall_timeout` in all");
     assert_eq!(healthy.wait_for(50).await, Vec::from_iter(0..50));
     assert_mentions(host.health().problems.concat(), &["stuck", "stalled"]);
 
@@ -83,7 +83,7 @@ async fn many_publishers_behind_a_stalled_subscriber_cost_the_healthy_one_nothin
         let bus = host.bus();
         tokio::spawn(async move { bus.publish(Number(n)).await });
     }
-    sleep(secs(11)).await;
+    sleep(secs(61)).await;
     assert_counts!(host.stats().get("healthy").unwrap().counts, succeeded: 20);
 }
 

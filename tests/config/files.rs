@@ -18,7 +18,7 @@ fn the_example_file_shows_the_defaults() {
 fn the_defaults_are_those_that_are_documented() {
     let Config { queue, bus, shutdown, store, .. } = Config::default();
     assert_eq!((queue.capacity, queue.workers, queue.max_deferred), (100, 1, 100_000));
-    assert_eq!((bus.capacity, bus.concurrency, bus.stall_timeout), (10_000, 16, secs(10)));
+    assert_eq!((bus.capacity, bus.concurrency, bus.stall_timeout), (10_000, 16, secs(60)));
     assert_eq!((shutdown.drain_timeout, shutdown.cancel_timeout), (secs(7), secs(2)));
     assert_eq!(store.url, None);
 }

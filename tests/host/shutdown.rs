@@ -166,7 +166,9 @@ async fn the_report_and_the_log_hold_a_record_of_each_delivery_left_undone() {
         logs.one(&[&record.to_string()]);
         next.bus().publish_json(&record.to_string()).await.unwrap();
     }
-    next.shutdown().await;
+    tokio::time::sleep(secs(3500)).await;
+    assert_eq!(seen.count(), 3, "the delayed one keeps its time");
+    seen.wait_for(4).await;
     let mut replayed = seen.all();
     replayed.sort_unstable();
     assert_eq!(replayed, [1, 2, 3, 4]);

@@ -139,8 +139,9 @@ async fn a_subscriber_is_retired_only_on_request(store: &Store) {
 
     let _worker = Worker::start(store.role("back")).await;
     assert_eq!(web.bus().replay(&Filter::all()).await.unwrap().replayed, 5);
-    store.drained().await;
-    assert_eq!(sorted(store.numbers("done")), [0, 1, 2, 3, 4]);
+    store.noted("done", 4).await;
+    assert_eq!(sorted(store.numbers("done")), [0, 1, 2, 4]);
+    assert_eq!(backlog(&web, "work").await.deferred, 1, "the delayed one keeps its time");
 }
 
 async fn retiring_a_running_subscriber_loses_and_strands_nothing(store: &Store) {

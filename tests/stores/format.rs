@@ -107,7 +107,7 @@ async fn a_newer_format_is_refused_and_untouched(store: &Store) {
     let file = store.folder.path().join("store.db");
     let before = (schema(store).await, std::fs::read(&file).ok());
     let error = store.builder().subscribe("a", Seen::new().numbers()).start().await.unwrap_err();
-    assert_mentions(error, &["format 7", "newer release", "format 1"]);
+    assert_mentions(error, &["format 7", "newer release", "format 2"]);
     assert!((schema(store).await, std::fs::read(&file).ok()) == before);
 }
 

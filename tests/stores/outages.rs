@@ -16,7 +16,7 @@ suite! {
         a_listener_that_stalls_only_delays_work_and_is_replaced,
         a_claim_whose_answer_is_lost_runs_once,
         a_return_whose_answer_is_lost_frees_nothing_twice,
-        shutdown_does_not_wait_for_a_silent_database,
+        shutdown_waits_for_a_silent_database_no_longer_than_its_timeouts,
         a_signal_ends_a_start_that_hangs,
         a_failed_start_names_the_cause_and_no_password,
     ],
@@ -145,11 +145,13 @@ async fn a_return_whose_answer_is_lost_frees_nothing_twice(store: &Store) {
     assert_counts!(host.shutdown().await.deliveries, succeeded: 3, failed: 1, never_started: 2);
 }
 
-async fn shutdown_does_not_wait_for_a_silent_database(store: &Store) {
+async fn shutdown_waits_for_a_silent_database_no_longer_than_its_timeouts(store: &Store) {
     let proxy = Proxy::start(store).await;
     let builder = store.configured(|config| {
         config.store.url = Some(proxy.url.clone());
         config.store.timeout = secs(3600);
+        config.shutdown.drain_timeout = secs(1);
+        config.shutdown.cancel_timeout = secs(1);
     });
     let (host, seen, gate) = gated(builder, Settings::new()).await;
     host.bus().publish(Number(0)).await.unwrap();

@@ -17,6 +17,7 @@ async function call(url, options) {
   if (response.ok && body) return body;
   const error = new Error(body?.error ?? `unexpected answer (HTTP ${response.status})`);
   error.wantsToken = response.status === 401 && response.headers.get('WWW-Authenticate') === 'Bearer';
+  error.isElsewhere = response.status === 421;
   throw error;
 }
 

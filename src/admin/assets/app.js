@@ -16,7 +16,8 @@ const page = () => pages.get(state.name);
 function draw() {
   const { status, offline } = state;
   const problems = [offline, ...new Set([...status?.problems ?? [], status?.store_error])].filter(Boolean);
-  patch(byId('problems'), problems.map((problem) => h('li', {}, problem)));
+  const warnings = (status?.warnings ?? []).map((warning) => h('li.warning', {}, warning));
+  patch(byId('problems'), [...problems.map((problem) => h('li', {}, problem)), ...warnings]);
   const [health, kind] = offline ? ['Offline', 'bad'] : problems.length ? ['Not ready', 'warn'] : ['Live', 'good'];
   patch(byId('health'), [new Text(health)]);
   byId('health').className = `pill ${kind}`;

@@ -9,8 +9,9 @@ const EVENT_ID = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/i;
 let shown = { filter: {}, selected: new Set() };
 
 const redraw = () => dispatchEvent(new Event('redraw'));
-const filterOf = ({ id, subscriber }) => ({ id, subscriber });
-const keyOf = ({ id, subscriber, failed_at: time }) => `${id} ${subscriber} ${time}`;
+// An id and a subscriber can match several letters; the cursor is this one's alone.
+const filterOf = ({ id, subscriber, cursor }) => ({ id, subscriber, cursor });
+const keyOf = ({ id, cursor }) => `${id} ${cursor}`;
 
 // The list stands still until asked: rows must not move under someone who is picking them.
 async function load(filter) {
@@ -55,7 +56,9 @@ const changeSome = (verb, letters) => act(async () => {
 });
 
 const changeAll = (verb) => act(async () => {
-  const filters = [shown.filter];
+  if (!shown.letters?.length) return null;
+  // Nothing that has failed since the list was loaded.
+  const filters = [{ ...shown.filter, until: shown.letters[0].cursor }];
   const { matched, partial } = await post(`dead-letters/${verb.toLowerCase()}`, { filters, dry_run: true });
   const what = `${partial ? 'at least ' : ''}${counted(matched, 'dead letter')}`;
   return await ask(verb, what) ? change(verb, filters) : null;

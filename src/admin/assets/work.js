@@ -6,10 +6,20 @@ import { deadLink, pauseButton, stateOf } from './overview.js';
 
 let latest = null;
 
+/** Behind one address, a request may reach another process than the one that listed the work. */
+async function postToOwner(body, triesLeft = 20) {
+  try {
+    return await post('cancel', body);
+  } catch (error) {
+    if (error.isElsewhere && triesLeft > 1) return postToOwner(body, triesLeft - 1);
+    throw error;
+  }
+}
+
 const cancel = ({ name, id, work }) => act(async () => {
   const text = `The token of ${work} is cancelled. A cancelled delivery becomes a dead letter; a job is gone.`;
   if (!await confirmed('Cancel this work?', text, 'Cancel work')) return null;
-  return (await post('cancel', { name, id })).cancelled ? `Cancelled ${work}` : 'It had ended already';
+  return (await postToOwner({ name, id })).cancelled ? `Cancelled ${work}` : 'It had ended already';
 });
 
 export const running = {

@@ -142,6 +142,10 @@ pub(crate) struct Search {
     text: Option<String>,
     #[arg(skip)]
     id: Option<EventId>,
+    /// The cursor of the newest dead letter that may be changed.
+    #[arg(skip)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) until: Option<String>,
 }
 
 impl Search {

@@ -119,11 +119,12 @@ async fn show(mut pages: Pages<'_>, output: Output) -> Outcome {
     output.print(&letters.into(), text)
 }
 
-/// How many match, and whether there may be more.
-async fn count(target: &Target<'_>, filters: &[Search]) -> Outcome<(u64, bool)> {
+/// How many match, whether there may be more, and the cursor that bounds them.
+async fn count(target: &Target<'_>, filters: &[Search]) -> Outcome<(u64, bool, Option<String>)> {
     let request = json!({ "filters": filters, "dry_run": true });
     let answer = target.post("dead-letters/replay", request).await?;
-    Ok((answer["matched"].as_u64().unwrap_or_default(), answer["partial"] == true))
+    let until = answer["until"].as_str().map(str::to_owned);
+    Ok((answer["matched"].as_u64().unwrap_or_default(), answer["partial"] == true, until))
 }
 
 async fn change(target: &Target<'_>, output: Output, verb: &str, bulk: Bulk) -> Outcome {
@@ -135,23 +136,22 @@ async fn change(target: &Target<'_>, output: Output, verb: &str, bulk: Bulk) -> 
     ids.retain(|id| seen.insert(*id));
     let mut filters: Vec<_> = ids.iter().map(|id| search.clone().with_id(*id)).collect();
     for (id, filter) in ids.iter().zip(filters.chunks(1)) {
-        if let (0, false) = count(target, filter).await? {
+        if let (0, false, _) = count(target, filter).await? {
             return Err(Code::NotFound.because(format!("no dead letter matches the id {id}")));
         }
     }
     filters.extend(ids.is_empty().then_some(search));
 
-    let (matched, partial) = count(target, &filters).await?;
+    let (matched, partial, until) = count(target, &filters).await?;
+    // Nobody has agreed to change what fails after the count.
+    filters.iter_mut().for_each(|filter| filter.until.clone_from(&until));
     let at_least = if partial { "at least " } else { "" };
     let action = format!("{verb} {at_least}{}", counted(matched, "dead letter"));
     if consent.dry_run {
-        let answer = json!({ "matched": matched, "partial": partial });
+        let answer = json!({ "matched": matched, "partial": partial, "until": until });
         return output.print(&answer, [format!("Would {action}.")]);
     }
-    if matched == 0 && !partial {
-        // Nobody has agreed to change what may have arrived since the count.
-        filters.clear();
-    } else if matched > 1 || ids.len() != 1 {
+    if (matched > 0 || partial) && (matched > 1 || ids.len() != 1) {
         confirm(consent, &action)?;
     }
 
@@ -184,7 +184,7 @@ async fn follow(
 ) -> std::convert::Infallible {
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
-        if let Ok((left, _)) = count(target, filters).await {
+        if let Ok((left, ..)) = count(target, filters).await {
             bar.set_position(bar.length().unwrap_or_default().saturating_sub(left));
         }
     }

@@ -1,21 +1,25 @@
 //! Finding failure records in a JSON Lines file or a log.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, BufRead, BufReader, Read};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
 use sidework::{EventId, FailureRecord};
 
 use crate::args::Format;
 
 /// As much as the admin API takes.
-const LONGEST_LINE: u64 = 32 << 20;
+const LONGEST_LINE: u64 = 513 << 20;
 
 pub(crate) enum Line {
     Record(Record),
     Bad(String),
+    /// It seems to hold a record, which is refused for a reason that many lines may share.
+    Refused(String),
     /// A log line about something else.
     Other,
 }
@@ -24,7 +28,8 @@ pub(crate) struct Record {
     pub(crate) json: String,
     pub(crate) id: Option<EventId>,
     pub(crate) subscriber: Option<String>,
-    pub(crate) has_payload: bool,
+    /// A hash of the payload, if it has one. Failures from a broker can share their id.
+    pub(crate) payload: Option<u64>,
 }
 
 /// The lines of an input that are not blank, with their numbers.
@@ -44,22 +49,26 @@ impl Lines {
         Ok(lines)
     }
 
-    /// JSON Lines if a bare record comes before any log line that reports a failure.
+    /// JSON Lines if the first lines hold a record on its own, and none of them is from a log. In a
+    /// log, such a record may be users' text with a line break before it.
     fn judge(&mut self) -> io::Result<Format> {
         const MOST_LINES: usize = 100;
+        const MOST_BYTES: usize = 32 << 20;
+        let (mut format, mut size) = (Format::Log, 0);
         while self.ahead.len() < MOST_LINES
+            && size < MOST_BYTES
             && let Some((number, bytes)) = self.read()?
         {
             let text = String::from_utf8_lossy(&bytes).into_owned();
+            size += bytes.len();
             self.ahead.push_back((number, bytes));
-            if FailureRecord::find_in_log_line(&text).is_some() {
-                break;
-            }
             if Record::parse(text.trim()).is_ok() {
-                return Ok(Format::Jsonl);
+                format = Format::Jsonl;
+            } else if is_from_log(text.trim()) {
+                return Ok(Format::Log);
             }
         }
-        Ok(Format::Log)
+        Ok(format)
     }
 
     fn read(&mut self) -> io::Result<Option<(u64, Vec<u8>)>> {
@@ -82,21 +91,38 @@ impl Lines {
     fn classify(&self, bytes: &[u8]) -> Line {
         let text = String::from_utf8_lossy(bytes);
         let text = text.trim_start_matches('\u{feff}').trim();
+        if let Err(why) = FailureRecord::check_log_line(text) {
+            return Line::Refused(why.to_string());
+        }
         let found = FailureRecord::find_in_log_line(text);
         let parsed = Record::parse(found.as_deref().unwrap_or(text));
+        let is_meant = found.is_some() || self.format == Format::Jsonl;
         // A record that is cut short or mangled must not pass for a line about something else.
-        let is_meant = found.is_some()
-            || self.format == Format::Jsonl
-            || text.contains("sidework::failure")
-            || (text.starts_with(['{', '[', '"']) && text.contains("\"payload\""));
+        let is_mangled =
+            text.starts_with(['{', '[', '"']) && text.contains("\"payload\"") && !is_from_log(text);
         match parsed {
-            Err(_) if !is_meant => Line::Other,
-            _ if bytes.len() as u64 == LONGEST_LINE => Line::Bad("longer than 32 MiB".to_owned()),
+            Ok(_) if !is_meant => Line::Refused(
+                "a record on a line of its own is not taken from a log, where it may be users' \
+                 text; if it is real, put it in a file of its own"
+                    .to_owned(),
+            ),
+            Err(_) if !is_meant && !is_mangled => Line::Other,
+            _ if bytes.len() as u64 == LONGEST_LINE => Line::Bad("longer than 513 MiB".to_owned()),
             _ if str::from_utf8(bytes).is_err() => Line::Bad("not UTF-8".to_owned()),
             Ok(record) => Line::Record(record),
             Err(why) => Line::Bad(why),
         }
     }
+}
+
+/// Whether it has a level, as text or as JSON, or is a collector's wrapping of a line.
+fn is_from_log(line: &str) -> bool {
+    if line.starts_with(['{', '"']) {
+        let object = serde_json::from_str::<HashMap<String, IgnoredAny>>(line).unwrap_or_default();
+        let keys = ["level", "severity", "fields", "message", "target", "log", "timestamp"];
+        return keys.iter().any(|key| object.contains_key(*key));
+    }
+    ["TRACE", "DEBUG", "INFO", "WARN", "ERROR"].iter().any(|level| line.contains(level))
 }
 
 impl Iterator for Lines {
@@ -114,24 +140,33 @@ impl Record {
         #[derive(Deserialize)]
         #[serde(deny_unknown_fields)]
         #[allow(dead_code, reason = "a dry run should refuse the keys that a real one would")]
-        struct Fields {
+        struct Fields<'a> {
             v: Option<u64>,
             id: Option<EventId>,
             event: String,
             subscriber: Option<String>,
+            other_subscribers: Option<Vec<String>>,
             published_at: Option<String>,
+            due_at: Option<String>,
+            bytes: Option<u64>,
             attempts: Option<u64>,
             error: Option<IgnoredAny>,
             key: Option<String>,
-            #[serde(default, deserialize_with = "present")]
-            payload: bool,
+            #[serde(default, borrow, deserialize_with = "present")]
+            payload: Option<&'a RawValue>,
         }
 
         /// `null` is a payload too.
-        fn present<'de, D: serde::Deserializer<'de>>(input: D) -> Result<bool, D::Error> {
-            IgnoredAny::deserialize(input).map(|_| true)
+        fn present<'de, D: serde::Deserializer<'de>>(
+            input: D,
+        ) -> Result<Option<&'de RawValue>, D::Error> {
+            Deserialize::deserialize(input).map(Some)
         }
 
+        // The message of a JSON log line, still in its quotes.
+        if let Ok(unquoted) = serde_json::from_str::<String>(json) {
+            return Self::parse(&unquoted);
+        }
         if !json.starts_with('{') {
             return Err("not a record: expected one JSON object on the line".to_owned());
         }
@@ -142,9 +177,11 @@ impl Record {
                     error.to_string().replace(" at line 1 column", " at column")
                 )
             })?;
-        if !payload && id.is_none() {
+        if payload.is_none() && id.is_none() {
             return Err("the record has no \"payload\"".to_owned());
         }
-        Ok(Self { json: json.to_owned(), id, subscriber, has_payload: payload })
+        let payload =
+            payload.map(|it| BuildHasherDefault::<DefaultHasher>::new().hash_one(it.get()));
+        Ok(Self { json: json.to_owned(), id, subscriber, payload })
     }
 }

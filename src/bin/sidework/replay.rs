@@ -97,6 +97,8 @@ async fn read(args: &Replay, pass: Pass<'_>) -> Outcome<Tally> {
     let mut tally = Tally::default();
     // A delivery that failed, was replayed and failed again is in the log twice.
     let mut seen = HashSet::new();
+    // What is wrong with a log's format is said once, at the first line that shows it.
+    let mut reasons = HashSet::new();
     for line in args.open(&bar).map_err(unreadable)? {
         let (number, line) = line.map_err(unreadable)?;
         let result = match line {
@@ -104,9 +106,13 @@ async fn read(args: &Replay, pass: Pass<'_>) -> Outcome<Tally> {
                 tally.other_lines += 1;
                 continue;
             }
-            Line::Bad(why) => Err(Code::Usage.because(why)),
+            Line::Refused(why) if !reasons.insert(why.clone()) => {
+                tally.bad_lines += 1;
+                continue;
+            }
+            Line::Bad(why) | Line::Refused(why) => Err(Code::Usage.because(why)),
             Line::Record(record) => {
-                let delivery = record.id.map(|id| (id, record.subscriber.clone()));
+                let delivery = record.id.map(|id| (id, record.subscriber.clone(), record.payload));
                 if delivery.as_ref().is_some_and(|delivery| seen.contains(delivery)) {
                     tally.repeats += 1;
                     continue;
@@ -133,7 +139,7 @@ async fn read(args: &Replay, pass: Pass<'_>) -> Outcome<Tally> {
 }
 
 async fn send(target: &Target<'_>, record: Record) -> Outcome<()> {
-    let Some(id) = record.id.filter(|_| !record.has_payload) else {
+    let Some(id) = record.id.filter(|_| record.payload.is_none()) else {
         return target.post("publish", record.json).await.map(drop);
     };
     // The log of a durable store leaves payloads out, because the dead letter has them.

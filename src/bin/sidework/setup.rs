@@ -7,12 +7,12 @@ use sidework::{Config, Host};
 
 use crate::args::Place;
 use crate::exit::{Code, Outcome};
-use crate::output::Output;
+use crate::output::{Output, note};
 
 impl Place {
     /// The address of a running service's dashboard, if that is what the URL is.
     pub(crate) fn service_url(&self) -> Option<&str> {
-        self.url.as_deref().filter(|url| matches!(scheme(url), "http" | "https"))
+        self.url.as_deref().map(str::trim).filter(|url| matches!(scheme(url), "http" | "https"))
     }
 
     pub(crate) fn token(&self) -> Outcome<Option<String>> {
@@ -26,7 +26,9 @@ impl Place {
 
     /// A host that runs no deliveries, and neither creates nor changes tables.
     pub(crate) async fn attach(&self) -> Outcome<Host> {
-        Ok(Host::builder().config(self.settings()?).start().await?)
+        let config = self.settings()?;
+        config.warnings().iter().for_each(|warning| note(&format!("warning: {warning}")));
+        Ok(Host::builder().config(config).start().await?)
     }
 
     fn settings(&self) -> Outcome<Config> {
@@ -72,7 +74,7 @@ fn load(file: Option<&Path>) -> Outcome<Config> {
 }
 
 fn scheme(url: &str) -> &str {
-    url.split_once(':').map_or("", |(scheme, _)| scheme)
+    url.trim().split_once(':').map_or("", |(scheme, _)| scheme)
 }
 
 pub(crate) async fn migrate(place: &Place, output: Output) -> Outcome {
@@ -92,6 +94,8 @@ pub(crate) fn check(place: &Place, output: Output, file: Option<PathBuf>) -> Out
     let queues: Vec<_> = config.queues.keys().map(String::as_str).collect();
     let subscribers: Vec<_> = config.subscribers.keys().map(String::as_str).collect();
     let mut lines = vec!["The configuration is valid.".to_owned(), format!("Store: {store}")];
+    let warnings = config.warnings();
+    lines.extend(warnings.iter().map(|warning| format!("Warning: {warning}")));
     let service = config.rabbitmq.url.and(config.rabbitmq.service);
     lines.extend(service.as_ref().map(|name| format!("RabbitMQ service: {name}")));
     if !queues.is_empty() {
@@ -102,7 +106,7 @@ pub(crate) fn check(place: &Place, output: Output, file: Option<PathBuf>) -> Out
     }
     let summary = json!({
         "valid": true, "store": store, "rabbitmq_service": service,
-        "queues": queues, "subscribers": subscribers,
+        "queues": queues, "subscribers": subscribers, "warnings": warnings,
     });
     output.print(&summary, lines)
 }

@@ -13,6 +13,8 @@ pub(crate) async fn read(target: &Target<'_>) -> Outcome<Value> {
         if let Some(error) = status["store_error"].as_str() {
             return Err(Code::Unreachable.because(error));
         }
+        // The command's own health, such as under a role that may only read, is not the store's.
+        (status["ready"], status["problems"]) = (true.into(), Value::Array(Vec::new()));
         if let Some(lines) = status["lines"].as_array_mut() {
             lines.retain(|line| !line["shared"].is_null());
         }
@@ -49,6 +51,7 @@ pub(crate) async fn run(target: &Target<'_>, output: Output) -> Outcome {
     let problems = items(&status["problems"]).iter().chain([&status["store_error"]]);
     let problems: Vec<_> = problems.filter_map(Value::as_str).collect();
     text.extend(problems.iter().map(|problem| format!("Problem: {problem}")));
+    text.extend(items(&status["warnings"]).iter().map(|it| format!("Warning: {}", plain(it))));
     output.print(&status, text)?;
     Ok(Code::done_if(problems.is_empty()))
 }

@@ -139,11 +139,12 @@ impl<S: Source> Line<S> {
         }
     }
 
-    /// Since when nothing has entered or left the line, which is full.
+    /// Since when nothing has entered or left the line, which is full. Waiting for the rate limit is
+    /// no standstill, so the time may lie ahead.
     pub(super) fn still_since(&self) -> Instant {
         let mut state = self.state.lock();
         state.receive_all();
-        match state.standstill {
+        let since = match state.standstill {
             // All its room is held by publishers that wait for another line.
             _ if state.backlog.len() == 0 => Instant::now(),
             Some((started, since)) if started == state.started => since,
@@ -157,7 +158,12 @@ impl<S: Source> Line<S> {
                 state.standstill = Some((state.started, since));
                 since
             }
-        }
+        };
+        state
+            .rate
+            .as_ref()
+            .and_then(|rate| rate.waits_until)
+            .map_or(since, |until| until.max(since))
     }
 
     /// Wakes whoever needs waking.
@@ -184,6 +190,10 @@ impl<S: Source> Line<S> {
             }
             // What is still in the channel was accepted earlier, and stays ahead.
             state.receive_all();
+            // So does delayed work of the same key that is due, even if the clock task is behind.
+            if entry.key().is_some() && state.backlog.next_due().is_some() {
+                state.backlog.promote(Instant::now(), usize::MAX);
+            }
             state.counts.accepted += 1;
             state.last_arrival = entry.ready_at;
             if entry.watch().is_some_and(|watch| watch.is_cancelled()) {

@@ -80,7 +80,7 @@ impl<S: Source> Control for Line<S> {
 
     fn cancel_running(&self, id: u64) -> bool {
         self.update(|state, effects| {
-            let seat = state.busy_seats().find(|seat| seat.id == id);
+            let seat = state.busy_seats().find(|seat| self.runtime.host.work_id(seat.id) == id);
             seat.map(|seat| seat.interrupt(Interrupt::Request, effects)).is_some()
         })
     }

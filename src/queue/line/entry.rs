@@ -179,6 +179,16 @@ impl<T> Entry<T> {
         self.controls.as_ref()?.placement.unique.as_ref()
     }
 
+    /// When its delay ends, if that is still to come.
+    pub(crate) fn due_at(&self) -> Option<SystemTime> {
+        let controls = self.controls.as_ref().filter(|_| self.attempts == 0)?;
+        let left = match controls.due {
+            Some(due) => due - Instant::now(),
+            None => controls.placement.due?.remaining(),
+        };
+        (!left.is_zero()).then(|| wall_time() + left)
+    }
+
     pub(super) fn priority(&self) -> Priority {
         self.controls.as_ref().map_or(Priority::Normal, |controls| controls.placement.priority)
     }

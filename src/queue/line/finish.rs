@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::room::Producer;
 use super::state::{Activity, Effects, Phase, State};
 use super::worker::{Hands, Next};
-use super::{Entry, Line, Pool, Source};
+use super::{Entry, Kind, Line, Pool, Source};
 use crate::work::{Failure, Interrupt, Outcome, Tally, Value, discard};
 
 impl<S: Source> Line<S> {
@@ -40,7 +40,7 @@ impl<S: Source> Line<S> {
                 state.backlog.release_key(entry);
                 return self.move_on(state, effects, hands, yields);
             }
-            let outcome = self.judge(entry, failure, seat.interrupt);
+            let outcome = self.judge(entry, failure, seat.effective_interrupt());
             seat.activity = Activity::Settling(outcome.tally());
             seat.abort.store(false, Ordering::Relaxed);
             if let Outcome::Retry(failure, delay) = &outcome {
@@ -120,6 +120,12 @@ impl<S: Source> Line<S> {
         failure: Option<&Failure>,
         interrupt: Option<Interrupt>,
     ) -> Outcome {
+        // A handler may well panic on its cancelled token, and a delivery can be run again.
+        if let Some(reason) =
+            interrupt.filter(|it| it.is_blameless() && S::KIND == Kind::Subscriber)
+        {
+            return Outcome::Cancelled(reason);
+        }
         match Outcome::judge(failure, interrupt, S::retry(self, entry), entry.attempts) {
             Outcome::Retry(failure, _)
                 if !S::is_remote(&entry.item)

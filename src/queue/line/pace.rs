@@ -67,11 +67,13 @@ impl Pace {
 pub(super) struct RateWindow {
     limit: RateLimit,
     starts: VecDeque<Instant>,
+    /// The end of the latest wait for the limit.
+    pub(super) waits_until: Option<Instant>,
 }
 
 impl RateWindow {
     pub(super) fn new(limit: RateLimit) -> Self {
-        Self { limit, starts: VecDeque::new() }
+        Self { limit, starts: VecDeque::new(), waits_until: None }
     }
 
     /// When the next start is allowed, if that is not yet.
@@ -80,7 +82,8 @@ impl RateWindow {
             self.starts.pop_front();
         }
         let oldest = self.starts.front().filter(|_| self.starts.len() >= self.limit.count)?;
-        Some(*oldest + self.limit.per)
+        self.waits_until = Some(*oldest + self.limit.per);
+        self.waits_until
     }
 
     pub(super) fn record(&mut self, start: Instant) {

@@ -128,12 +128,21 @@ impl<T> Seat<T> {
     }
 
     /// Cancels the token of the item that runs. The first reason stands, but a timeout, which
-    /// would lead to a retry, gives way to a request.
+    /// would lead to a retry, gives way to a request, and a reason that does not count gives way
+    /// to any.
     pub(super) fn interrupt(&mut self, reason: Interrupt, effects: &mut Effects) {
-        if self.interrupt.is_none() || (reason == Interrupt::Request && self.timed_out) {
+        if self.effective_interrupt().is_none() || (reason == Interrupt::Request && self.timed_out)
+        {
             self.interrupt = Some(reason);
         }
         effects.rare().tokens.extend(self.token.clone());
+    }
+
+    /// The interrupt that decides the outcome. A handler that never asked for its token cannot have
+    /// stopped early for shutdown or a lost lease, so its own result stands.
+    #[inline]
+    pub(super) fn effective_interrupt(&self) -> Option<Interrupt> {
+        self.interrupt.filter(|reason| self.token.is_some() || !reason.is_blameless())
     }
 }
 

@@ -68,7 +68,7 @@ impl Timing {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct RunningWork {
-    /// Tells it apart within its queue or subscriber, for cancelling.
+    /// Tells it apart within its queue or subscriber, in whichever process, for cancelling.
     pub id: u64,
     /// The job's name or place, or the delivery's event and id.
     pub name: String,
@@ -105,7 +105,7 @@ impl<S: Source> Line<S> {
             let entry = seat.entry.as_ref()?;
             let running_for = seat.since.map(|since| since.elapsed()).unwrap_or_default();
             Some(RunningWork {
-                id: seat.id,
+                id: self.runtime.host.work_id(seat.id),
                 name: S::describe(entry),
                 attempt: entry.attempts,
                 running_for,

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use sidework_benches::proxy::Proxy;
 
 use crate::place::Place;
-use crate::proxy::Proxy;
 use crate::worker::{LEASE, ROLE_VARIABLE, Role};
 
 /// A process that takes longer over SIGTERM would be killed by Docker.
@@ -51,7 +51,7 @@ impl Fleet {
         for _ in 0..processes {
             let (mut url, mut proxy) = (place.url.clone(), None);
             if let Some(server) = place.server() {
-                let port = proxy.insert(Proxy::start(server).await?).port;
+                let port = proxy.insert(Proxy::start(server, Duration::ZERO).await?).port;
                 url.set_host(Some("127.0.0.1"))?;
                 ensure!(url.set_port(Some(port)).is_ok(), "the URL can have no port");
             }

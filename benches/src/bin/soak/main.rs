@@ -6,7 +6,6 @@
 mod fleet;
 mod ledger;
 mod place;
-mod proxy;
 mod worker;
 
 use std::time::{Duration, Instant};

@@ -1,8 +1,9 @@
 //! The durable stores beside their peers.
 //!
 //! PostgreSQL is measured if `SIDEWORK_TEST_POSTGRES_URL` names a server on which databases may
-//! be created. `backlog` and `sharing` take minutes, and run only when the filter names them.
+//! be created. `backlog`, `sharing` and `one-key` take minutes, and run only when the filter names them.
 
+mod adverse;
 mod apalis;
 mod database;
 mod effectum;
@@ -14,6 +15,7 @@ mod scale;
 mod workload;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use sidework_benches::contender::{Contender, Role};
@@ -37,13 +39,18 @@ fn main() -> Result<()> {
     if let Ok(url) = std::env::var(scale::WORKER_VARIABLE) {
         return on_fresh_runtime(scale::serve_as_worker(&url));
     }
+    if let Ok(order) = std::env::var(adverse::PEAK_VARIABLE) {
+        return on_fresh_runtime(adverse::serve_peak(&order));
+    }
     let options = Options::from_command_line()?;
-    for engine in [Engine::Postgres, Engine::Sqlite] {
-        if engine == Engine::Postgres && std::env::var_os(SERVER_VARIABLE).is_none() {
-            eprintln!("leaving out PostgreSQL: {SERVER_VARIABLE} is not set");
-            continue;
-        }
-        let suite = Suite { options: &options, engine };
+    let mut suites = Vec::from(
+        [Engine::Postgres, Engine::Sqlite].map(|engine| Suite { options: &options, engine }),
+    );
+    if std::env::var_os(SERVER_VARIABLE).is_none() {
+        eprintln!("leaving out PostgreSQL: {SERVER_VARIABLE} is not set");
+        suites.remove(0);
+    }
+    for suite in &suites {
         suite.throughput()?;
         suite.latency()?;
         suite.other_shapes()?;
@@ -54,8 +61,17 @@ fn main() -> Result<()> {
         if options.asks_for("sharing") {
             suite.sharing()?;
         }
+        suite.peak_memory()?;
+        if suite.engine == Engine::Postgres {
+            suite.network()?;
+        }
+        if suite.engine == Engine::Postgres && options.asks_for("one-key") {
+            suite.one_key()?;
+        }
     }
-    Ok(())
+    // Last, as failures need a log, and a tracing subscriber stays for good.
+    tracing_subscriber::fmt().with_writer(std::io::sink).init();
+    suites.iter().try_for_each(Suite::failures)
 }
 
 struct Suite<'a> {
@@ -163,6 +179,69 @@ impl Suite<'_> {
         let contenders =
             vec![fleet("one-process", Role::Peer, 1), fleet("four-processes", Role::Subject, 4)];
         table.measure(&self.name("sharing"), contenders)?;
+        table.print();
+        Ok(())
+    }
+
+    fn network(&self) -> Result<()> {
+        let title = self.title("draining over a network (deliveries/s)");
+        let mut table = self.table(&title, Ratio::Named("delayed / plain"));
+        for (millis, subscribers) in [(2, 1), (2, 50), (20, 1), (20, 50)] {
+            let at = |name, role, millis| {
+                self.contender(name, role, async move |database| {
+                    adverse::drain_at(database, subscribers, Duration::from_millis(millis)).await
+                })
+            };
+            let contenders = vec![at("plain", Role::Peer, 0), at("delayed", Role::Subject, millis)];
+            table.measure(&self.name(&format!("network/{millis}ms-s{subscribers}")), contenders)?;
+        }
+        table.print();
+        Ok(())
+    }
+
+    fn failures(&self) -> Result<()> {
+        let title = self.title("every delivery fails with its own message (deliveries/s)");
+        let mut table = self.table(&title, Ratio::Named("failing / plain"));
+        let plain =
+            async |database: &Database| adverse::drain_at(database, 1, Duration::ZERO).await;
+        let contenders = vec![
+            self.contender("plain", Role::Peer, plain),
+            self.contender("failing", Role::Subject, adverse::drain_failing),
+        ];
+        table.measure(&self.name("failures"), contenders)?;
+        table.print();
+        Ok(())
+    }
+
+    fn one_key(&self) -> Result<()> {
+        let title = self.title("one key with 20,000 waiting (deliveries/s)");
+        let table = self.table(&title, Ratio::Named("open / none"));
+        let mut table = table.figures(adverse::ONE_KEY_FIGURES).default_rounds(1);
+        let beside = |name, role, is_open| {
+            self.contender(name, role, async move |database| {
+                adverse::one_key(database, is_open).await
+            })
+        };
+        let contenders = vec![
+            beside("no-transaction", Role::Peer, false),
+            beside("open-transaction", Role::Subject, true),
+        ];
+        table.measure(&self.name("one-key"), contenders)?;
+        table.print();
+        Ok(())
+    }
+
+    fn peak_memory(&self) -> Result<()> {
+        let title = self.title("memory under large payloads");
+        let table = self.table(&title, Ratio::OfTimes);
+        let mut table = table.figures(adverse::PEAK_FIGURES).default_rounds(1);
+        // A file cannot be stalled by a proxy. What stays in memory is measured once, beside it.
+        let other = if self.engine == Engine::Postgres { "stall" } else { "undone-in-memory" };
+        for workload in ["fan-out", other] {
+            let measure = async move |database: &Database| adverse::peak(workload, &database.url());
+            let sidework = self.contender("sidework", Role::Subject, measure);
+            table.measure(&self.name(&format!("peak/{workload}")), vec![sidework])?;
+        }
         table.print();
         Ok(())
     }

@@ -1,4 +1,4 @@
--- Format 1. docs/stores.md explains the tables. Times are microseconds since 1970.
+-- Format 1. docs/stored-format.md explains the tables. Times are microseconds since 1970.
 
 CREATE TABLE sidework_subscribers (
     id        integer GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -97,3 +97,6 @@ $$;
 
 CREATE TRIGGER sidework_publish INSTEAD OF INSERT ON sidework_events
     FOR EACH ROW EXECUTE FUNCTION sidework_publish();
+
+CREATE TABLE sidework_schema (version INTEGER PRIMARY KEY);
+INSERT INTO sidework_schema VALUES (1);

@@ -1,4 +1,4 @@
--- Format 1. docs/stores.md explains the tables. Times are microseconds since 1970.
+-- Format 1. docs/stored-format.md explains the tables. Times are microseconds since 1970.
 
 CREATE TABLE sidework_subscribers (
     id        INTEGER PRIMARY KEY,
@@ -88,3 +88,6 @@ BEGIN
         FROM (SELECT CAST((julianday('now') - 2440587.5) * 86400000000 AS INTEGER) AS now_us)
         WHERE NOT EXISTS (SELECT 1 FROM sidework_subscribers WHERE event = NEW.event AND retired = 0);
 END;
+
+CREATE TABLE sidework_schema (version INTEGER PRIMARY KEY);
+INSERT INTO sidework_schema VALUES (1);

@@ -1,0 +1,27 @@
+//! Whether a process should be sent work, and what its background tasks keep failing at.
+
+#[cfg(any(feature = "sqlite", feature = "postgres", feature = "rabbitmq"))]
+mod tasks;
+
+use serde::Serialize;
+
+#[cfg(any(feature = "sqlite", feature = "postgres", feature = "rabbitmq"))]
+pub(crate) use tasks::{Severity, TaskHealth};
+
+/// Whether a process should be sent work.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Health {
+    /// Why not: it is starting or shutting down, a service waits to restart, a subscriber is
+    /// stalled, or the store or broker keeps failing.
+    pub problems: Vec<String>,
+    /// Faults that leave it ready, such as one delivery whose result the database refuses.
+    pub warnings: Vec<String>,
+}
+
+impl Health {
+    /// Whether there is no problem.
+    pub fn is_ready(&self) -> bool {
+        self.problems.is_empty()
+    }
+}

@@ -1,0 +1,161 @@
+//! Writing a batch of results: a statement or two for each kind, whatever their values.
+
+use std::collections::BTreeSet;
+
+use super::connections::Session;
+use super::driver::{Arg, Dialect, SqlResult, Table};
+use super::feed::Settled;
+use super::keys::{self, Entered, FreeKey};
+use super::lane::Lane;
+use super::micros;
+use crate::bus::{Verdict, error_group};
+
+/// Writing a result twice does no harm, since the answer to a commit can be lost.
+pub(super) async fn write(session: &mut Session, results: &[Settled]) -> SqlResult<Entered> {
+    let keyed = results.iter().filter(|settled| settled.frees_key());
+    let locks: Vec<_> = keyed.map(|settled| settled.receipt.subscriber).collect();
+    if !locks.is_empty() {
+        session.lock(&locks).await?;
+    }
+    let (mut entered, mut freed_keys) = (Vec::new(), Vec::new());
+    // There are two only if the lease was lost meanwhile.
+    let owners: BTreeSet<_> = results
+        .chunk_by(|a, b| a.receipt.owner == b.receipt.owner)
+        .map(|run| run[0].receipt.owner)
+        .collect();
+    for owner in owners {
+        let (mut ended, mut dead, mut retried, mut returned) = (vec![], vec![], vec![], vec![]);
+        for settled in results.iter().filter(|settled| settled.receipt.owner == owner) {
+            let delivery = (settled.receipt.subscriber, settled.receipt.id);
+            match &settled.verdict {
+                Verdict::Done => ended.push(delivery),
+                Verdict::Dead { attempts, error } => {
+                    dead.push(DeadLetter { delivery, attempts: Some(*attempts), error });
+                    ended.push(delivery);
+                }
+                Verdict::Retry { attempts, delay } => {
+                    retried.push((delivery, i64::from(*attempts), micros(*delay)));
+                }
+                Verdict::Return => returned.push((delivery, settled.receipt.claim)),
+            }
+        }
+        let rows = Rows { lane: Lane::Claimed, owner };
+        rows.copy_to_dead_letters(session, &dead).await?;
+        freed_keys.extend(rows.delete(session, &ended, !locks.is_empty()).await?);
+
+        let (dialect, now) = (session.dialect, session.dialect.now);
+        let table = Table::of_deliveries(dialect, retried.iter().map(|retry| retry.0))
+            .ints("new_attempts", retried.iter().map(|retry| retry.1))
+            .ints("delay", retried.iter().map(|retry| retry.2));
+        let defer = format!(
+            "lane = {}, crashes = 0, attempts = m.new_attempts, due_at = {now} + m.delay",
+            Lane::Deferred
+        );
+        rows.release(session, &table, &defer, "").await?;
+        entered.extend(retried.iter().map(|((subscriber, _), ..)| (*subscriber, Lane::Deferred)));
+
+        // A delivery that has been given back keeps its id, and this process may hold it again.
+        let table = Table::of_deliveries(dialect, returned.iter().map(|(delivery, _)| *delivery))
+            .ints("old_claim", returned.iter().map(|(_, claim)| *claim));
+        let give_back = format!("lane = {}", Lane::when_free());
+        rows.release(session, &table, &give_back, "AND d.claim = m.old_claim").await?;
+    }
+    entered.extend(keys::pass_on(session, &freed_keys).await?);
+    Ok(entered)
+}
+
+/// A delivery that is to become a dead letter.
+pub(super) struct DeadLetter<'a> {
+    /// Its subscriber and its id.
+    pub(super) delivery: (i64, i64),
+    /// `None` for the number that is stored.
+    pub(super) attempts: Option<u32>,
+    pub(super) error: &'a str,
+}
+
+/// Where deliveries are expected. One that is no longer there is left alone.
+pub(super) struct Rows {
+    pub(super) lane: Lane,
+    pub(super) owner: i64,
+}
+
+impl Rows {
+    /// The dead letters are numbered in the order given.
+    pub(super) async fn copy_to_dead_letters(
+        &self,
+        session: &mut Session,
+        letters: &[DeadLetter<'_>],
+    ) -> SqlResult<()> {
+        if letters.is_empty() {
+            return Ok(());
+        }
+        // PostgreSQL's text cannot hold a NUL.
+        let errors: Vec<_> = letters.iter().map(|it| it.error.replace('\0', "\u{fffd}")).collect();
+        let groups: Vec<_> = errors.iter().map(|error| error_group(error)).collect();
+        let table = Table::of_deliveries(session.dialect, letters.iter().map(|it| it.delivery))
+            .ints("new_attempts", letters.iter().map(|letter| letter.attempts.map(i64::from)))
+            .texts("error_group", groups.iter().map(String::as_str))
+            .texts("error", errors.iter().map(String::as_str));
+        let Dialect { now, row, for_update, .. } = session.dialect;
+        // A delay is kept for the replay. The wait before a retry is not.
+        let sql = format!(
+            "INSERT INTO sidework_dead_letters (failed_at, published_at, attempts, event_id, priority,
+                 event, subscriber, error_group, error, due_at, key, payload)
+             SELECT {now}, published_at, coalesce(m.new_attempts, attempts), event_id, priority,
+                    (SELECT event FROM sidework_subscribers s WHERE s.id = d.subscriber),
+                    (SELECT name FROM sidework_subscribers s WHERE s.id = d.subscriber),
+                    m.error_group, m.error,
+                    CASE WHEN attempts = 0 AND crashes = 0 THEN coalesce(fell_due_at, due_at) END,
+                    key, payload
+             FROM {} CROSS JOIN sidework_deliveries d WHERE d.{row} = m.found AND owner = $1 {for_update}",
+            self.located(session.dialect, &table)
+        );
+        session.execute(&sql, &[self.owner.into(), Arg::Table(&table)]).await.map(drop)
+    }
+
+    /// If asked, gives the keys that they had.
+    pub(super) async fn delete(
+        &self,
+        session: &mut Session,
+        deliveries: &[(i64, i64)],
+        gives_keys: bool,
+    ) -> SqlResult<Vec<FreeKey>> {
+        if deliveries.is_empty() {
+            return Ok(Vec::new());
+        }
+        let dialect = session.dialect;
+        let table = Table::of_deliveries(dialect, deliveries.iter().copied());
+        let find = (dialect.find)(&self.lane.to_string());
+        let found = (dialect.among)(&format!("SELECT {find} FROM {}", (dialect.table)(2, &table)));
+        let mut sql =
+            format!("DELETE FROM sidework_deliveries WHERE {} {found} AND owner = $1", dialect.row);
+        if gives_keys {
+            sql = format!("{sql} RETURNING {}", FreeKey::COLUMNS);
+        }
+        let rows = session.fetch(&sql, &[self.owner.into(), Arg::Table(&table)]).await?;
+        rows.iter().filter_map(|row| FreeKey::read(row).transpose()).collect()
+    }
+
+    async fn release(
+        &self,
+        session: &mut Session,
+        table: &Table<'_>,
+        set: &str,
+        condition: &str,
+    ) -> SqlResult<()> {
+        if table.len() == 0 {
+            return Ok(());
+        }
+        let sql = format!(
+            "UPDATE sidework_deliveries AS d SET owner = 0, {set} FROM {}
+             WHERE d.{} = m.found AND d.owner = $1 {condition}",
+            self.located(session.dialect, table),
+            session.dialect.row
+        );
+        session.execute(&sql, &[self.owner.into(), Arg::Table(table)]).await.map(drop)
+    }
+
+    fn located(&self, dialect: &Dialect, table: &Table<'_>) -> String {
+        dialect.located(&(dialect.table)(2, table), &self.lane.to_string())
+    }
+}
