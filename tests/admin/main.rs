@@ -1,6 +1,7 @@
 //! The dashboard: its API on every backend, its guards, and its page in a browser.
 #![cfg(feature = "admin")]
 
+mod aim;
 mod api;
 mod browser;
 mod guards;

@@ -167,3 +167,50 @@ async fn a_process_that_only_watches_claims_no_throughput() {
     browser.sees("#problems", "shutting down").await;
     browser.assert_clean_console();
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs chromium and chromedriver"]
+async fn discarding_all_that_match_spares_what_failed_after_the_list_was_shown() {
+    let shop = Shop::open(Backend::memory().await).await;
+    shop.fail(&["no box"; 3]).await;
+    let browser = sign_in(&shop).await;
+    browser.press(&format!("/box{ENTER}"));
+    browser.sees(".toolbar", "3 shown").await;
+    shop.fail(&["no box"; 2]).await;
+    browser.click(".toolbar .risky", "Discard all that match").await;
+    browser.sees("#confirm", "Discard 3 dead letters?").await;
+    shop.fail(&["no box"; 4]).await;
+    browser.click("#confirm-yes", "Discard").await;
+    browser.sees("#toast", "Discarded 3").await;
+    assert_eq!(shop.dead().await, 6);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs chromium and chromedriver"]
+async fn behind_one_address_a_cancel_finds_the_process_that_listed_the_work() {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+    use tower::ServiceExt;
+    let mut hosts = Vec::new();
+    for _ in 0..2 {
+        let builder = sidework::Host::builder().config(sidework::Config::default());
+        hosts.push(crate::aim::exporting(builder).start().await.unwrap());
+        crate::aim::start_export(&hosts[hosts.len() - 1]).await;
+    }
+    let open = tower::layer::util::Identity::new;
+    let routers: Vec<_> =
+        hosts.iter().map(|it| sidework::admin::with_auth(it.handle(), open())).collect();
+    // The first process answers all but the first two tries to cancel.
+    let tries = std::sync::Arc::new(AtomicUsize::new(0));
+    let balancer = move |request: axum::extract::Request| {
+        let strays =
+            request.uri().path().ends_with("cancel") && tries.fetch_add(1, Ordering::SeqCst) < 2;
+        routers[usize::from(strays)].clone().oneshot(request)
+    };
+    let (url, _server) = crate::shop::serve(axum::Router::new().fallback(balancer)).await;
+    let browser = Browser::start();
+    browser.send("url", json!({"url": format!("{url}/#/running")}));
+    browser.click("td button", "Cancel").await;
+    browser.click("#confirm-yes", "Cancel work").await;
+    browser.sees("main", "Nothing is running").await;
+    assert_eq!(hosts[1].running("export").unwrap().len(), 1);
+}

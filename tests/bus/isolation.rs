@@ -113,3 +113,17 @@ async fn each_subscriber_has_a_concurrency_of_its_own() {
     settle().await;
     assert_eq!(["usual", "narrow"].map(|name| host.stats().get(name).unwrap().running), [16, 3]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_rate_limit_or_a_slow_handler_is_no_stall() {
+    let small = || Settings::new().capacity(100);
+    let host = builder()
+        .subscribe_with("limited", small().rate_limit(10, secs(600)), Seen::new().numbers())
+        .subscribe_with("slow", small(), |_: Arc<Number>, _| sleep(secs(12)));
+    let host = host.start().await.unwrap();
+    host.bus().publish_all((0..500).map(Number)).await.unwrap();
+    sleep(secs(300)).await;
+    assert!(host.health().is_ready());
+    sleep(secs(600 * 11)).await;
+    assert_counts!(host.shutdown().await.deliveries, succeeded: 1000);
+}

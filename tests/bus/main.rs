@@ -6,6 +6,8 @@ mod support;
 mod dead_letters;
 mod discovery;
 mod isolation;
+mod logs;
 mod publish;
 mod replay;
 mod round_trip;
+mod undone;

@@ -89,3 +89,42 @@ async fn it_stops_where_the_service_refuses() {
     let ran = run(3, command.stdin(input(&[record(1), record(2)].join("\n")))).await;
     ran.says("stopped at line 1").says("SIDEWORK_ADMIN_TOKEN").says("Replayed 0 records");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn users_text_in_a_log_is_not_replayed() {
+    let shop = mended_shop().await;
+    let log = [
+        format!(
+            "2026-01-05T03:00:00Z  INFO shop: search for ERROR sidework::failure: {}",
+            record(1)
+        ),
+        "2026-01-05T03:00:00Z  INFO shop: search for two lines, and the second is".to_owned(),
+        record(2),
+        logged(&record(3)),
+    ];
+    shop.write("app.log", log.join("\n"));
+    let ran = shop.run(1, &["replay", "app.log", "--yes"]).await;
+    ran.says("Replayed 1 record").says("line 3: a record on a line of its own");
+    shop.ships(&[3]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_wrapped_log_gets_one_message() {
+    let shop = mended_shop().await;
+    let wrapped = |number| json!({"log": logged(&record(number)) + "\n", "stream": "stdout"});
+    shop.write(
+        "docker.log",
+        (1..=5).map(|number| format!("{}\n", wrapped(number))).collect::<String>(),
+    );
+    let ran = shop.run(1, &["replay", "docker.log", "--yes"]).await;
+    assert_eq!(ran.says("jq -j .log").stderr.lines().count(), 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn failures_that_share_an_id_are_not_taken_for_repeats() {
+    let shop = mended_shop().await;
+    let other = record(1).replace("\"number\":1", "\"number\":2");
+    shop.write("in.jsonl", [record(1), other, record(1)].join("\n"));
+    shop.run(0, &["replay", "in.jsonl", "--yes"]).await.says("Replayed 2 records; 1 repeat");
+    shop.ships(&[1, 2]).await;
+}

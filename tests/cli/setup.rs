@@ -95,3 +95,35 @@ async fn the_dashboard_makes_a_token_and_ends_on_sigterm() {
     assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
     assert_eq!(process.exit_code().await, Some(0));
 }
+
+#[tokio::test]
+async fn config_check_reads_the_url() {
+    let check = async |code, url| {
+        run(code, sidework(&["config", "check"]).env("SIDEWORK__STORE__URL", url)).await
+    };
+    check(2, "postgres://one,other/shop").await.says("several hosts");
+    check(0, "postgres://db/shop?sslpassword=x\n").await.says("\"sslpassword\" is ignored");
+}
+
+/// `script` gives the command a terminal, at which it asks.
+#[cfg(target_os = "linux")]
+#[tokio::test(flavor = "multi_thread")]
+async fn what_fails_while_the_command_asks_is_left_alone() {
+    use std::io::{Read, Write};
+    let shop = Shop::open(Backend::sqlite().await).await;
+    shop.fail(&["old", "old", "old"]).await;
+    let discard = format!("{} failed discard --all", env!("CARGO_BIN_EXE_sidework"));
+    let mut command = Command::new("script");
+    command.args(["-qec", &discard, "/dev/null"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+    command.env("SIDEWORK_URL", shop.backend.config.store.url.as_ref().unwrap());
+    let mut process = Process(command.spawn().unwrap());
+    let (mut screen, mut shown) = (process.0.stdout.take().unwrap(), Vec::new());
+    while !shown.ends_with(b"[y/N] ") {
+        shown.push(0);
+        screen.read_exact(shown.last_chunk_mut::<1>().unwrap()).unwrap();
+    }
+    assert!(String::from_utf8_lossy(&shown).contains("discard 3 dead letters"));
+    shop.fail(&["new"; 4]).await;
+    process.0.stdin.as_mut().unwrap().write_all(b"y\n").unwrap();
+    assert_eq!((process.exit_code().await, shop.dead().await), (Some(0), 4));
+}

@@ -69,3 +69,24 @@ fn a_wrong_variable_is_named_and_its_value_is_not_shown() {
         assert!(!output.stdout.contains("hunter2"));
     }
 }
+
+#[test]
+fn a_variable_finds_a_name_in_camel_case() {
+    let env = [
+        ("SIDEWORK__QUEUES__IMAGE_RESIZE__WORKERS", "7"),
+        ("SIDEWORK__SUBSCRIBERS__SEND_SMS__CONCURRENCY", "3"),
+    ];
+    let role = || {
+        for file in ["", "[queues.ImageResize]\ncapacity = 5\n[subscribers.SendSMS]\ncapacity = 5"]
+        {
+            let builder = Host::builder().config(load("app.toml", file).unwrap());
+            let builder = builder.queue("ImageResize", sidework::Settings::new());
+            let stats = block_on(async {
+                builder.subscribe("SendSMS", Seen::new().numbers()).start().await.unwrap().stats()
+            });
+            assert_eq!((stats.queues.len(), stats.get("ImageResize").unwrap().concurrency), (2, 7));
+            assert_eq!(stats.get("SendSMS").unwrap().concurrency, 3);
+        }
+    };
+    Child::with_env(&env, role).succeeds();
+}

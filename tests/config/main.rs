@@ -6,6 +6,8 @@ mod support;
 mod environment;
 mod files;
 mod in_code;
+#[cfg(all(feature = "postgres", feature = "sqlite", feature = "rabbitmq"))]
+mod urls;
 
 use sidework::{Config, Error};
 

@@ -54,6 +54,42 @@ fn an_hourly_line_skips_no_real_hour() {
 }
 
 #[test]
+fn a_step_counts_from_its_start_and_must_fit_its_field() {
+    let past_the_hour =
+        |line| Vec::from_iter(ticks(line, "UTC").take(7).map(|tick| minutes(tick) % 60));
+    assert_eq!(past_the_hour("5/10 * * * *"), [5, 15, 25, 35, 45, 55, 5]);
+    assert_eq!(past_the_hour("*/60 * * * *"), [0; 7]);
+    for line in ["*/90 * * * *", "0 */36 * * *", "0 0 */45 * *", "1,5/61 * * * *"] {
+        let error = Schedule::cron(line, "UTC").next_after(UNIX_EPOCH).unwrap_err();
+        assert_mentions(error, &["Schedule::every"]);
+    }
+}
+
+#[test]
+fn stepped_hours_fire_once_on_the_days_that_the_clocks_change() {
+    let ticks: Vec<_> = ticks("0 2-22/4 * * *", "Europe/Berlin").take(6 * 365).collect();
+    let days = ticks.chunk_by(|one, next| minutes(*one) / (24 * 60) == minutes(*next) / (24 * 60));
+    assert!(days.into_iter().all(|day| day.len() == 6));
+    assert!(ticks.contains(&time("2026-03-29T01:00:00Z")));
+}
+
+/// A private view of the file system hides the system's zones.
+#[cfg(target_os = "linux")]
+#[test]
+#[ignore = "needs the right to make a mount namespace"]
+fn zones_are_known_on_a_system_that_has_none() {
+    let hide = "mount -t tmpfs none /usr/share/zoneinfo && exec \"$0\" --exact \"$1\"";
+    let mut command = std::process::Command::new("unshare");
+    command.args(["--map-root-user", "--mount", "sh", "-c", hide]).env_remove("TZDIR");
+    let test = "cron::a_daily_line_follows_the_local_clock";
+    let output = command.arg(std::env::current_exe().unwrap()).arg(test).output().unwrap();
+    assert_mentions(
+        String::from_utf8_lossy(&[output.stdout, output.stderr].concat()),
+        &["1 passed"],
+    );
+}
+
+#[test]
 fn days_mean_what_they_do_in_crontab() {
     let days = |line| -> Vec<_> {
         let day = |tick| humantime::format_rfc3339(tick).to_string()[5..10].to_owned();

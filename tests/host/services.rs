@@ -91,3 +91,36 @@ fn run_returns_the_report_when_a_service_asks_for_shutdown() {
     };
     Child::spawn(|| block_on(role)).succeeds();
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_fails_once_a_week_restarts_for_ever() {
+    const WEEK: std::time::Duration = secs(7 * 86_400);
+    let starts = Seen::new();
+    let started = starts.clone();
+    let host = builder().restarting_service("feed", Retry::attempts(3), move |_| {
+        started.push(());
+        let lasts = if started.count() <= 20 { WEEK } else { secs(1) };
+        async move {
+            sleep(lasts).await;
+            fail("lost the feed")
+        }
+    });
+    let host = host.start().await.unwrap();
+    host.shutdown_requested().await;
+    assert_eq!(starts.count(), 22, "the last weekly failure is the first of three");
+}
+
+#[test]
+fn the_error_of_a_failed_service_carries_the_report() {
+    let role = || {
+        let host = builder().subscribe("mail", Seen::new().numbers()).service("web", async |cx| {
+            cx.handle().pause("mail").await?;
+            cx.bus().publish(Number(7)).await?;
+            fail("the port is taken")
+        });
+        let error = block_on(host.run()).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Service);
+        assert_eq!(error.shutdown_report().unwrap().undone[0].payload.as_deref(), Some("7"));
+    };
+    Child::spawn(role).succeeds();
+}

@@ -88,3 +88,20 @@ async fn idle_waits_for_retries_delays_and_follow_ups_but_not_for_paused_work() 
     assert_eq!(began.elapsed(), secs(321));
     assert_counts!(host.queue().stats().counts, succeeded: 1);
 }
+
+#[tokio::test]
+async fn an_event_whose_json_does_not_read_back_is_refused() {
+    /// serde writes the keys as strings, and behind a tag cannot read them as numbers.
+    #[derive(serde::Serialize, serde::Deserialize)]
+    #[serde(tag = "type")]
+    enum Stock {
+        Counted { by_shelf: std::collections::BTreeMap<u32, u32> },
+    }
+    impl sidework::Event for Stock {
+        const NAME: &'static str = "stock";
+    }
+    let (recorder, event) = (Recorder::new(), || Stock::Counted { by_shelf: [(1, 2)].into() });
+    assert_mentions(recorder.bus().publish(event()).await.unwrap_err(), &["read back", "stock"]);
+    assert_mentions(recorder.deliver(event(), async |_, _| ()).await.unwrap_err(), &["read back"]);
+    assert!(recorder.events::<Stock>().is_empty());
+}

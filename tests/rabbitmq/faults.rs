@@ -338,3 +338,21 @@ fn a_process_killed_between_a_failure_and_its_ack_loses_nothing() {
         });
     }
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs RabbitMQ"]
+async fn the_start_waits_for_a_late_broker_and_then_names_it() {
+    let site = Site::new();
+    let proxy = Proxy::start(site.address()).await;
+    proxy.cut();
+    let hasty = site.behind(&proxy, |config| config.rabbitmq.timeout = ms(700));
+    assert_mentions(hasty.start().await.unwrap_err(), &[&format!("127.0.0.1:{}", proxy.port)]);
+
+    let tries = proxy.accepted();
+    let come_up = async {
+        until(|| proxy.accepted() > tries + 5).await;
+        proxy.mend();
+    };
+    let (host, ()) = tokio::join!(site.behind(&proxy, |_| ()).start(), come_up);
+    is_ready(&host.unwrap(), true).await;
+}

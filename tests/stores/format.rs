@@ -11,8 +11,10 @@ use crate::support::{Number, Seen, assert_mentions, configured, ms, secs};
 suite! {
     durable: [
         the_fixture_of_format_1_opens_and_drains,
-        a_new_store_has_the_schema_of_the_fixture,
+        a_new_store_has_the_schema_of_a_migrated_one,
         a_newer_format_is_refused_and_untouched,
+        a_newer_format_that_only_adds_is_used,
+        a_process_of_format_1_claims_nothing_more,
         migration_can_be_done_ahead_of_time_beside_the_application,
         one_statement_publishes,
         the_view_refuses_what_could_not_be_delivered,
@@ -80,8 +82,8 @@ async fn the_fixture_of_format_1_opens_and_drains(store: &Store) {
     assert_eq!(store.rows("sidework_deliveries").await, 1);
 }
 
-/// If this fails, the change belongs in a new format, with a migration and a fixture of its own.
-async fn a_new_store_has_the_schema_of_the_fixture(store: &Store) {
+/// If this fails, the change belongs in a migration, and not in the script of a released format.
+async fn a_new_store_has_the_schema_of_a_migrated_one(store: &Store) {
     store.client().await.shutdown().await;
     let new = schema(store).await;
     if store.kind == Kind::Postgres {
@@ -109,6 +111,26 @@ async fn a_newer_format_is_refused_and_untouched(store: &Store) {
     let error = store.builder().subscribe("a", Seen::new().numbers()).start().await.unwrap_err();
     assert_mentions(error, &["format 7", "newer release", "format 2"]);
     assert!((schema(store).await, std::fs::read(&file).ok()) == before);
+}
+
+async fn a_newer_format_that_only_adds_is_used(store: &Store) {
+    store.client().await.shutdown().await;
+    let add = "ALTER TABLE sidework_deliveries ADD colour text; INSERT INTO sidework_schema VALUES (3, 2)";
+    store.sql().await.run(add).await;
+    let seen = Seen::new();
+    let host = store.builder().subscribe("a", seen.numbers()).start().await.unwrap();
+    host.bus().publish(Number(1)).await.unwrap();
+    seen.wait_for(1).await;
+}
+
+/// Such a process claims only for a subscriber whose `paused` is 0, and resumes by setting that.
+async fn a_process_of_format_1_claims_nothing_more(store: &Store) {
+    load_fixture(store).await;
+    let open_to_claims = "sidework_subscribers WHERE paused = 0";
+    assert!(store.rows(open_to_claims).await > 0);
+    store.web().await.shutdown().await;
+    assert_eq!(store.rows(open_to_claims).await, 0);
+    store.sql().await.try_run("UPDATE sidework_subscribers SET paused = 0").await.unwrap_err();
 }
 
 async fn migration_can_be_done_ahead_of_time_beside_the_application(store: &Store) {

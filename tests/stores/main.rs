@@ -10,6 +10,7 @@ mod support;
 #[macro_use]
 mod harness;
 
+mod connecting;
 mod controls;
 mod crashes;
 mod dead_letters;
@@ -17,9 +18,15 @@ mod deliveries;
 mod fleet;
 mod format;
 mod leases;
+mod order;
 mod outages;
 mod property;
+mod recording;
+mod repeats;
 mod restarts;
+mod rights;
 mod schedules;
 mod servers;
+mod stalls;
 mod transactions;
+mod unique;

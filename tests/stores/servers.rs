@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use sidework::{Builder, ErrorKind, Publication, Settings};
+use sidework::{ErrorKind, Publication, Settings};
 use sqlx::postgres::PgPoolOptions;
 
+use crate::connecting::at;
 use crate::harness::{
-    Act, Role, SHORT_LEASE, Server, Store, Task, Worker, backlog, letters, sorted,
+    Act, OTHER_CLIENTS, Role, SHORT_LEASE, Server, Store, Task, Worker, backlog, letters, sorted,
 };
 use crate::support::{Gate, Number, Seen, assert_mentions, configured, ms, secs};
 
@@ -19,10 +20,6 @@ suite! {
         an_idle_host_with_100_subscribers_keeps_few_connections,
         claims_stay_small_in_large_tables_with_stale_statistics,
     ],
-}
-
-fn at(url: &str) -> Builder {
-    configured(|config| config.store.url = Some(url.to_owned()))
 }
 
 async fn tls_verifies_the_server(_: &Store) {
@@ -99,7 +96,7 @@ async fn pgbouncer_works_in_transaction_mode(store: &Store) {
     store.noted("tick", 1).await;
     seen.wait_for(1).await;
     for log in workers.map(Worker::stop) {
-        assert!(!log.contains("trying again") && !log.contains("ERROR"), "{log}");
+        assert!(!log.contains("cannot ") && !log.contains("ERROR"), "{log}");
     }
     assert_eq!(sorted(store.numbers("done")), Vec::from_iter((0..40).chain([100])));
     letters(&web, 0).await;
@@ -132,9 +129,8 @@ async fn an_idle_host_with_100_subscribers_keeps_few_connections(store: &Store) 
     host.bus().publish(Number(1)).await.unwrap();
     store.drained().await;
     let mut sql = store.sql().await;
-    let others = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() \
-        AND backend_type = 'client backend' AND pid <> pg_backend_pid()";
-    eventually!(sql.number(others).await <= 5);
+    let others = &format!("SELECT count(*) FROM {OTHER_CLIENTS}");
+    eventually!(sql.number(others).await <= 3);
     assert_eq!(host.shutdown().await.deliveries.succeeded, 100);
     eventually!(sql.number(others).await == 0);
 }
@@ -180,14 +176,10 @@ async fn claims_stay_small_in_large_tables_with_stale_statistics(store: &Store) 
     tokio::time::timeout(secs(30), seen.wait_for(900)).await.unwrap();
     host.shutdown().await;
 
-    // A connection reports its counts when it ends.
-    drop(old);
-    let others = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() \
-        AND backend_type = 'client backend' AND pid <> pg_backend_pid()";
-    eventually!(sql.number(others).await == 0);
+    drop((old, sql));
     let read = "SELECT ((SELECT sum(seq_tup_read) FROM pg_stat_user_tables WHERE relname ~ '_de') \
         + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relname ~ '_de'))::bigint";
-    let read = sql.number(read).await;
+    let read = store.statistic(read).await;
     assert!((900..LARGE).contains(&read), "{read} rows were read");
     assert_eq!(backlog(&store.client().await.handle(), "work").await.deferred, LARGE as u64);
 }

@@ -17,7 +17,11 @@ struct Faults {
     /// Ends the connections, and while it is cancelled there are no new ones.
     cut: CancellationToken,
     is_silent: bool,
+    /// Cancelled at the end of a freeze.
+    thaw: Option<CancellationToken>,
+    bytes_per_second: Option<u32>,
     accepted: usize,
+    round_trips: usize,
 }
 
 /// What one read gave.
@@ -74,9 +78,24 @@ impl Proxy {
         self.faults.lock().is_silent = true;
     }
 
+    /// Holds everything up until it is mended, and loses nothing.
+    pub(crate) fn freeze(&self) {
+        self.faults.lock().thaw.get_or_insert_default();
+    }
+
+    /// Slows each connection down.
+    pub(crate) fn throttle(&self, bytes_per_second: u32) {
+        self.faults.lock().bytes_per_second = Some(bytes_per_second);
+    }
+
+    pub(crate) fn round_trips(&self) -> usize {
+        self.faults.lock().round_trips
+    }
+
     pub(crate) fn mend(&self) {
         let mut faults = self.faults.lock();
         faults.is_silent = false;
+        faults.thaw.take().inspect(|thaw| thaw.cancel());
         if faults.cut.is_cancelled() {
             faults.cut = CancellationToken::new();
         }
@@ -97,6 +116,7 @@ async fn relay(
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     let (mut up, mut down) = (vec![0; 1 << 16], vec![0; 1 << 16]);
+    let mut was_answer = true;
     loop {
         let (bytes, is_answer) = tokio::select! {
             count = client.read(&mut up) => (&mut up[..count?], false),
@@ -106,7 +126,18 @@ async fn relay(
             return Ok(());
         }
         let treatment = judge(Chunk { bytes, is_answer });
-        let is_silent = faults.lock().is_silent;
+        let (is_silent, thaw, rate) = {
+            let mut faults = faults.lock();
+            faults.round_trips +=
+                usize::from(std::mem::replace(&mut was_answer, is_answer) && !is_answer);
+            (faults.is_silent, faults.thaw.clone(), faults.bytes_per_second)
+        };
+        if let Some(thaw) = thaw {
+            thaw.cancelled().await;
+        }
+        if let Some(rate) = rate {
+            tokio::time::sleep(std::time::Duration::from_secs(bytes.len() as u64) / rate).await;
+        }
         match if is_silent { Treatment::Stall } else { treatment } {
             Treatment::Pass if is_answer => client.write_all(bytes).await?,
             Treatment::Pass => server.write_all(bytes).await?,

@@ -17,6 +17,10 @@ pub(crate) use worker::{Act, Role, Task, Worker};
 /// The shortest lease, for processes that a test kills.
 pub(crate) const SHORT_LEASE: Duration = ms(500);
 
+/// The other connections to a test's PostgreSQL database.
+pub(crate) const OTHER_CLIENTS: &str = "pg_stat_activity WHERE datname = current_database() \
+    AND backend_type = 'client backend' AND pid <> pg_backend_pid()";
+
 /// Makes `memory::test`, `sqlite::test` and `postgres::test`, by what each test needs of its store.
 macro_rules! suite {
     (
@@ -82,6 +86,8 @@ pub(crate) struct Store {
     pub(crate) kind: Kind,
     pub(crate) url: Option<String>,
     pub(crate) folder: TempDir,
+    /// PostgreSQL roles to drop after the database.
+    pub(crate) roles: parking_lot::Mutex<Vec<String>>,
 }
 
 impl Store {
@@ -96,7 +102,7 @@ impl Store {
                 Some(server_options().database(&name).to_url_lossy().to_string())
             }
         };
-        Self { kind, url, folder }
+        Self { kind, url, folder, roles: Default::default() }
     }
 
     pub(crate) fn is_durable(&self) -> bool {
@@ -150,6 +156,36 @@ impl Store {
         self.sql().await.number(&format!("SELECT count(*) FROM {table}")).await
     }
 
+    /// Makes the database refuse each `action` on a table for which `condition` holds.
+    pub(crate) async fn refuse(&self, action: &str, table: &str, condition: &str) {
+        let trigger = format!(
+            "CREATE TRIGGER refuse BEFORE {action} ON {table} FOR EACH ROW WHEN ({condition})"
+        );
+        let script = match self.kind {
+            Kind::Postgres => format!(
+                "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'not this one'; END $$;
+                 {trigger} EXECUTE FUNCTION refuse()"
+            ),
+            _ => format!("{trigger} BEGIN SELECT RAISE(ABORT, 'not this one'); END"),
+        };
+        self.sql().await.run(&script).await;
+    }
+
+    pub(crate) async fn stop_refusing(&self) {
+        let is_postgres = self.kind == Kind::Postgres;
+        self.sql()
+            .await
+            .run(if is_postgres { "DROP FUNCTION refuse CASCADE" } else { "DROP TRIGGER refuse" })
+            .await;
+    }
+
+    /// A figure of PostgreSQL's statistics, once every other connection has ended and reported.
+    pub(crate) async fn statistic(&self, query: &str) -> i64 {
+        let mut sql = self.sql().await;
+        eventually!(sql.number(&format!("SELECT count(*) FROM {OTHER_CLIENTS}")).await == 0);
+        sql.number(query).await
+    }
+
     /// Waits until no delivery is left in the database.
     pub(crate) async fn drained(&self) {
         let mut sql = self.sql().await;
@@ -166,6 +202,7 @@ impl Drop for Store {
         if self.kind == Kind::Postgres {
             let options = self.postgres();
             administer(format!("DROP DATABASE {} WITH (FORCE)", options.get_database().unwrap()));
+            self.roles.lock().iter().for_each(|role| administer(format!("DROP ROLE {role}")));
         }
     }
 }

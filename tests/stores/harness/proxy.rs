@@ -4,6 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use sidework::{Builder, Config};
 use sqlx::ConnectOptions;
 use sqlx::postgres::PgSslMode;
 
@@ -33,6 +34,14 @@ impl Proxy {
         let options = options.host("127.0.0.1").port(relay.port);
         let url = options.ssl_mode(PgSslMode::Disable).to_url_lossy().to_string();
         Self { url, relay, faults }
+    }
+
+    /// A host that reaches the store through this proxy.
+    pub(crate) fn builder(&self, change: impl FnOnce(&mut Config)) -> Builder {
+        support::configured(|config| {
+            config.store.url = Some(self.url.clone());
+            change(config);
+        })
     }
 
     pub(crate) fn stall_listeners(&self) {

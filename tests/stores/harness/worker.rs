@@ -27,6 +27,8 @@ pub(crate) enum Act {
     Pass,
     Carry(String),
     Sleep(Duration),
+    /// Keeps its thread.
+    Block(Duration),
     /// Runs until the worker's gate opens, or its token is cancelled.
     Hold,
     FailFirst,
@@ -167,6 +169,7 @@ impl Role {
         self.note("start", *number, cx.attempt());
         match act {
             Act::Sleep(time) => tokio::time::sleep(*time).await,
+            Act::Block(time) => std::thread::sleep(*time),
             Act::Hold => {
                 while !self.gate().exists() && !cx.token().is_cancelled() {
                     tokio::time::sleep(ms(5)).await;
