@@ -9,11 +9,13 @@ use anyhow::{Result, ensure};
 use sidework_benches::proxy::Proxy;
 
 use crate::place::Place;
-use crate::worker::{LEASE, ROLE_VARIABLE, Role};
+use crate::worker::{ROLE_VARIABLE, Role, SHORT_LEASE};
 
 /// A process that takes longer over SIGTERM would be killed by Docker.
 const LONGEST_EXIT: Duration = Duration::from_secs(10);
 const SIGTERM: i32 = 15;
+/// The round trip from each process to a server, in milliseconds.
+const DELAYS: [u64; 4] = [0, 2, 2, 20];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
@@ -22,10 +24,22 @@ pub enum Fault {
     /// For up to two leases, so that some stops lose the lease and some do not.
     Stop,
     Cut,
+    /// The database or broker answers no process, for as long as a stop lasts.
+    Stall,
 }
 
 impl Fault {
-    pub const ALL: [Self; 4] = [Self::Kill, Self::Terminate, Self::Stop, Self::Cut];
+    pub const COUNT: usize = Self::Stall as usize + 1;
+
+    /// A stall stops all work, so it comes less often than the others.
+    pub fn pick(random: &mut fastrand::Rng, place: &Place) -> Self {
+        // A file has no connection to cut.
+        let kinds = if place.server().is_some() { 4 } else { 3 };
+        match random.usize(..12) {
+            0 => Self::Stall,
+            _ => [Self::Kill, Self::Terminate, Self::Stop, Self::Cut][random.usize(..kinds)],
+        }
+    }
 }
 
 pub struct Fleet(Vec<Member>);
@@ -46,12 +60,17 @@ enum State {
 
 impl Fleet {
     /// Each process publishes `rate` events a second.
-    pub async fn start(place: &Place, processes: usize, rate: f64) -> Result<Self> {
+    pub async fn start(
+        place: &Place,
+        processes: usize,
+        rate: f64,
+        has_short_lease: bool,
+    ) -> Result<Self> {
         let mut members = Vec::new();
-        for _ in 0..processes {
+        for delay in DELAYS.map(Duration::from_millis).into_iter().cycle().take(processes) {
             let (mut url, mut proxy) = (place.url.clone(), None);
             if let Some(server) = place.server() {
-                let port = proxy.insert(Proxy::start(server, Duration::ZERO).await?).port;
+                let port = proxy.insert(Proxy::start(server, delay).await?).port;
                 url.set_host(Some("127.0.0.1"))?;
                 ensure!(url.set_port(Some(port)).is_ok(), "the URL can have no port");
             }
@@ -61,20 +80,24 @@ impl Fleet {
                 folder: place.folder().into(),
                 life: 0,
                 rate,
+                has_short_lease,
             };
             members.push(Member { process: spawn(&mut role)?, role, proxy, state: State::Running });
         }
         Ok(Self(members))
     }
 
-    /// Restarts and resumes what is due, and then harms a process if one runs.
-    pub fn strike(&mut self, random: &mut fastrand::Rng) -> Result<Option<Fault>> {
+    /// Restarts and resumes what is due, and then harms a process. Tells whether one was running.
+    pub fn strike(
+        &mut self,
+        fault: Fault,
+        place: &Place,
+        random: &mut fastrand::Rng,
+    ) -> Result<bool> {
         self.0.iter_mut().try_for_each(Member::tend)?;
         let running = self.0.iter_mut().filter(|member| member.state == State::Running);
-        let Some(member) = random.choice(running.collect::<Vec<_>>()) else { return Ok(None) };
-        // A file has no connection to cut.
-        let fault =
-            Fault::ALL[random.usize(..Fault::ALL.len() - usize::from(member.proxy.is_none()))];
+        let Some(member) = random.choice(running.collect::<Vec<_>>()) else { return Ok(false) };
+        let time = SHORT_LEASE.mul_f64(2.0 * random.f64());
         match fault {
             Fault::Kill => {
                 member.process.kill()?;
@@ -84,12 +107,13 @@ impl Fleet {
             Fault::Terminate => member.terminate()?,
             Fault::Stop => {
                 member.signal("STOP")?;
-                member.state =
-                    State::Stopped { until: Instant::now() + LEASE.mul_f64(2.0 * random.f64()) };
+                member.state = State::Stopped { until: Instant::now() + time };
             }
             Fault::Cut => member.proxy.iter().for_each(Proxy::cut),
+            Fault::Stall if member.proxy.is_none() => place.lock_file(time),
+            Fault::Stall => self.0.iter().flat_map(|it| &it.proxy).for_each(|it| it.stall(time)),
         }
-        Ok(Some(fault))
+        Ok(true)
     }
 
     pub async fn stop(mut self) -> Result<()> {

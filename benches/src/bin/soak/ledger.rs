@@ -1,6 +1,6 @@
 //! What was acknowledged and what was handled, in a file that outlives `kill -9`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::{File, OpenOptions};
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use sidework::FailureRecord;
 
-use crate::worker::{Ping, SUBSCRIBERS};
+use crate::ping::{Ping, key_of, publisher_of};
+use crate::worker::SUBSCRIBERS;
 
 /// An entry is eight bytes: an event's number, and in its lowest two bits one of these.
 pub const ACKNOWLEDGED: u64 = SUBSCRIBERS.len() as u64;
@@ -34,6 +35,11 @@ pub struct Ledger {
     /// How often each thing was noted of each event.
     events: HashMap<u64, [u16; SUBSCRIBERS.len() + 1]>,
     acknowledged: u64,
+    /// The first run of each delivery with a key, in order: its event and its subscriber.
+    keyed_runs: Vec<(u64, u64)>,
+    /// The entries since [`Self::expect_no_repeats`].
+    graceful_entries: Option<HashSet<u64>>,
+    graceful_repeats: u64,
 }
 
 pub struct Audit {
@@ -43,11 +49,30 @@ pub struct Audit {
     pub dead: u64,
     /// Runs of a delivery after its first success.
     pub repeats: u64,
+    /// Those of them that followed a success in a process which was only ever sent SIGTERM.
+    pub graceful_repeats: u64,
+    /// Deliveries that first ran after a later one of their key and publisher.
+    pub overtaken: u64,
 }
 
 impl Ledger {
     pub fn new(folder: &Path) -> Self {
-        Self { path: folder.join("ledger"), read_to: 0, events: HashMap::new(), acknowledged: 0 }
+        Self {
+            path: folder.join("ledger"),
+            read_to: 0,
+            events: HashMap::new(),
+            acknowledged: 0,
+            keyed_runs: Vec::new(),
+            graceful_entries: None,
+            graceful_repeats: 0,
+        }
+    }
+
+    /// From here on, processes end only gracefully. None may be running.
+    pub fn expect_no_repeats(&mut self) -> Result<()> {
+        self.read()?;
+        self.graceful_entries = Some(HashSet::new());
+        Ok(())
     }
 
     pub fn acknowledged(&self) -> u64 {
@@ -60,8 +85,15 @@ impl Ledger {
         file.seek(SeekFrom::Start(self.read_to))?;
         file.read_to_end(&mut bytes)?;
         for entry in bytes.as_chunks::<ENTRY>().0.iter().copied().map(u64::from_le_bytes) {
-            self.events.entry(entry >> 2).or_default()[(entry & 3) as usize] += 1;
-            self.acknowledged += u64::from(entry & 3 == ACKNOWLEDGED);
+            let (number, what) = (entry >> 2, entry & 3);
+            let count = &mut self.events.entry(number).or_default()[what as usize];
+            *count += 1;
+            self.acknowledged += u64::from(what == ACKNOWLEDGED);
+            if what != ACKNOWLEDGED && *count == 1 && key_of(number).is_some() {
+                self.keyed_runs.push((number, what));
+            }
+            let is_repeat = self.graceful_entries.as_mut().is_some_and(|seen| !seen.insert(entry));
+            self.graceful_repeats += u64::from(is_repeat);
             self.read_to += ENTRY as u64;
         }
         Ok(())
@@ -75,7 +107,13 @@ impl Ledger {
             )?;
             kept.entry(ping.number).or_default().push(record.subscriber.as_deref());
         }
-        let mut audit = Audit { lost: 0, dead: 0, repeats: 0 };
+        let mut audit = Audit {
+            lost: 0,
+            dead: 0,
+            repeats: 0,
+            graceful_repeats: self.graceful_repeats,
+            overtaken: self.overtaken(),
+        };
         for (number, [handled @ .., acknowledged]) in &self.events {
             for (subscriber, &runs) in SUBSCRIBERS.into_iter().zip(handled) {
                 audit.repeats += u64::from(runs.saturating_sub(1));
@@ -87,5 +125,18 @@ impl Ledger {
             }
         }
         Ok(audit)
+    }
+
+    /// A publish that failed may still commit, at any time, so only acknowledged events count.
+    fn overtaken(&self) -> u64 {
+        let mut latest = HashMap::new();
+        let is_overtaken = |&&(number, subscriber): &&(u64, u64)| {
+            let latest = latest.entry((publisher_of(number), key_of(number), subscriber));
+            let latest = latest.or_insert(number);
+            *latest = number.max(*latest);
+            number < *latest
+        };
+        let is_acknowledged = |run: &&(u64, u64)| self.events[&run.0][ACKNOWLEDGED as usize] > 0;
+        self.keyed_runs.iter().filter(is_acknowledged).filter(is_overtaken).count() as u64
     }
 }

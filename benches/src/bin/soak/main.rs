@@ -1,10 +1,11 @@
 //! The soak test: several processes under load, with faults at random, and a ledger of every
-//! acknowledged event.
+//! acknowledged event. A shorter second part has graceful restarts as its only faults.
 //!
 //! `soak [sqlite] [postgres] [rabbitmq] [--events N] [--faults N] [--seconds N] [--seed N]`
 
 mod fleet;
 mod ledger;
+mod ping;
 mod place;
 mod worker;
 
@@ -19,6 +20,7 @@ use sidework::Filter;
 const PROCESSES: usize = 4;
 /// The average time from one fault to the next.
 const FAULT_EVERY: Duration = Duration::from_millis(350);
+const GRACEFUL_RESTARTS: u64 = 40;
 /// How long the last process has to work off what is left.
 const LONGEST_DRAIN: Duration = Duration::from_secs(120);
 
@@ -39,9 +41,9 @@ async fn main() -> Result<()> {
     let plan = Plan::from_command_line()?;
     println!("Seed {}.\n", plan.seed);
     println!(
-        "| | events | kill -9 | SIGTERM | SIGSTOP | cuts | lost | dead letters | repeats | seconds |"
+        "| | events | kill -9 | SIGTERM | SIGSTOP | cuts | stalls | lost | out of order | dead letters | repeats | repeats after SIGTERM | seconds |"
     );
-    println!("|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|");
+    println!("|---|{}", "--:|".repeat(12));
     for &kind in &plan.kinds {
         let place = Place::create(kind).await?;
         let soaked = soak(&plan, &place).await;
@@ -57,9 +59,9 @@ async fn soak(plan: &Plan, place: &Place) -> Result<()> {
     let mut ledger = Ledger::new(place.folder());
     // So that the events last about as long as the faults do. Processes are down some of the time.
     let rate = 1.4 * plan.events as f64 / (FAULT_EVERY.as_secs_f64() * plan.faults as f64);
-    let mut fleet = Fleet::start(place, PROCESSES, rate / PROCESSES as f64).await?;
+    let mut fleet = Fleet::start(place, PROCESSES, rate / PROCESSES as f64, true).await?;
 
-    let mut faults = [0; Fault::ALL.len()];
+    let mut faults = [0; Fault::COUNT];
     while ledger.acknowledged() < plan.events || faults.iter().sum::<u64>() < plan.faults {
         ensure!(
             began.elapsed().as_secs() < plan.seconds,
@@ -67,25 +69,37 @@ async fn soak(plan: &Plan, place: &Place) -> Result<()> {
             ledger.acknowledged()
         );
         tokio::time::sleep(FAULT_EVERY.mul_f64(2.0 * random.f64())).await;
-        if let Some(fault) = fleet.strike(&mut random)? {
-            faults[fault as usize] += 1;
-        }
+        let fault = Fault::pick(&mut random, place);
+        faults[fault as usize] += u64::from(fleet.strike(fault, place, &mut random)?);
         ledger.read()?;
     }
     fleet.stop().await?;
 
+    ledger.expect_no_repeats()?;
+    let mut fleet = Fleet::start(place, PROCESSES, rate / PROCESSES as f64, false).await?;
+    let restarts = &mut faults[Fault::Terminate as usize];
+    let goal = *restarts + GRACEFUL_RESTARTS;
+    while *restarts < goal {
+        tokio::time::sleep(FAULT_EVERY.mul_f64(4.0 * random.f64())).await;
+        *restarts += u64::from(fleet.strike(Fault::Terminate, place, &mut random)?);
+    }
+    fleet.stop().await?;
+
     let observer = worker::observe(place).await?;
-    let last = Fleet::start(place, 1, 0.0).await?;
+    let last = Fleet::start(place, 1, 0.0, false).await?;
     let deadline = Instant::now() + LONGEST_DRAIN;
     let audit = loop {
         tokio::time::sleep(Duration::from_millis(500)).await;
         let backlogs = observer.backlogs().await?;
         let left: u64 =
             backlogs.iter().map(|each| each.waiting + each.deferred + each.claimed).sum();
+        if left > 0 && Instant::now() < deadline {
+            continue;
+        }
         let dead = observer.bus().find_dead_letters(&Filter::all(), usize::MAX).await?;
         ledger.read()?;
         let audit = ledger.audit(&dead)?;
-        if (left == 0 && audit.lost == 0) || Instant::now() > deadline {
+        if audit.lost == 0 || Instant::now() > deadline {
             ensure!(left == 0, "{left} deliveries are stuck: {backlogs:?}");
             break audit;
         }
@@ -93,13 +107,17 @@ async fn soak(plan: &Plan, place: &Place) -> Result<()> {
     last.stop().await?;
     worker::clean_up(observer).await?;
 
-    let ([kills, terms, stops, cuts], seconds) = (faults, began.elapsed().as_secs());
+    let ([kills, terms, stops, cuts, stalls], seconds) = (faults, began.elapsed().as_secs());
     let (name, events) = (place.kind.name(), ledger.acknowledged());
-    let ledger::Audit { lost, dead, repeats } = audit;
+    let ledger::Audit { lost, dead, repeats, graceful_repeats, overtaken } = audit;
+    let overtaken = place.kind.has_keys().then_some(overtaken);
+    let disorder = overtaken.map_or("no keys".to_owned(), |count| count.to_string());
     println!(
-        "| {name} | {events} | {kills} | {terms} | {stops} | {cuts} | {lost} | {dead} | {repeats} | {seconds} |"
+        "| {name} | {events} | {kills} | {terms} | {stops} | {cuts} | {stalls} | {lost} | {disorder} | {dead} | {repeats} | {graceful_repeats} | {seconds} |"
     );
     ensure!(lost == 0, "{lost} deliveries were lost");
+    ensure!(overtaken.unwrap_or(0) == 0, "{disorder} deliveries ran out of their key's order");
+    ensure!(graceful_repeats == 0, "{graceful_repeats} deliveries ran again after a SIGTERM");
     Ok(())
 }
 

@@ -1,10 +1,11 @@
 //! The store or broker under test.
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use sqlx::{AssertSqlSafe, Connection, PgConnection};
+use sqlx::{AssertSqlSafe, Connection, PgConnection, SqliteConnection};
 use tempfile::TempDir;
 use url::Url;
 
@@ -24,6 +25,10 @@ impl Kind {
 
     pub fn name(self) -> &'static str {
         ["sqlite", "postgres", "rabbitmq"][self as usize]
+    }
+
+    pub fn has_keys(self) -> bool {
+        self != Self::RabbitMq
     }
 }
 
@@ -65,6 +70,17 @@ impl Place {
             Kind::RabbitMq => 5672,
         };
         Some((self.url.host_str()?.to_owned(), self.url.port().unwrap_or(usual_port)))
+    }
+
+    /// Holds SQLite's write lock for this long, from when it gets it.
+    pub fn lock_file(&self, time: Duration) {
+        let url = self.url.to_string();
+        tokio::spawn(async move {
+            let mut connection = SqliteConnection::connect(&url).await?;
+            sqlx::raw_sql("BEGIN IMMEDIATE").execute(&mut connection).await?;
+            tokio::time::sleep(time).await;
+            connection.close().await
+        });
     }
 
     pub async fn remove(self) -> Result<()> {

@@ -8,12 +8,13 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use sidework::{
-    Builder, Config, Context, ErrorKind, Event, Filter, Host, JobResult, Publication, Retry,
+    Builder, Config, Context, ErrorKind, Filter, Host, JobError, JobResult, Publication, Retry,
     ServiceContext, Settings,
 };
 use tokio::time::MissedTickBehavior;
 
 use crate::ledger::{ACKNOWLEDGED, Pen};
+use crate::ping::{BULK, Ping, key_of, lot};
 use crate::place::{Kind, Place};
 
 /// Holds the [`Role`] of a process that is to be a worker.
@@ -21,12 +22,10 @@ pub const ROLE_VARIABLE: &str = "SOAK_ROLE";
 /// The exit code of a process whose store or broker failed during its start.
 pub const CANNOT_START: i32 = 75;
 /// Far below the default, so that many leases run out within one run.
-pub const LEASE: Duration = Duration::from_secs(1);
+pub const SHORT_LEASE: Duration = Duration::from_secs(1);
 pub const SUBSCRIBERS: [&str; 2] = ["steady", "flaky"];
 
 const PUBLISHERS: u64 = 8;
-/// A publisher sends one event alone, and then this many at once.
-const BULK: u64 = 24;
 
 #[derive(Serialize, Deserialize)]
 pub struct Role {
@@ -37,15 +36,7 @@ pub struct Role {
     pub life: u64,
     /// Events per second.
     pub rate: f64,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Ping {
-    pub number: u64,
-}
-
-impl Event for Ping {
-    const NAME: &'static str = "soak.ping";
+    pub has_short_lease: bool,
 }
 
 pub async fn run(role: Role) -> Result<()> {
@@ -61,7 +52,7 @@ pub async fn run(role: Role) -> Result<()> {
     }
 
     let (pen, role) = (Arc::new(Pen::open(&role.folder)?), Arc::new(role));
-    let mut builder = builder(role.kind, &role.url, true);
+    let mut builder = builder(role.kind, &role.url, true, role.has_short_lease);
     let retry = Retry::attempts(3).backoff(Duration::from_millis(50), Duration::from_millis(200));
     for (index, name) in (0..).zip(SUBSCRIBERS) {
         let pen = Arc::clone(&pen);
@@ -82,7 +73,7 @@ pub async fn run(role: Role) -> Result<()> {
 
 /// A host that only looks.
 pub async fn observe(place: &Place) -> Result<Host> {
-    Ok(builder(place.kind, place.url.as_str(), false).start().await?)
+    Ok(builder(place.kind, place.url.as_str(), false, false).start().await?)
 }
 
 pub async fn clean_up(observer: Host) -> Result<()> {
@@ -94,7 +85,7 @@ pub async fn clean_up(observer: Host) -> Result<()> {
     Ok(())
 }
 
-fn builder(kind: Kind, url: &str, consumes: bool) -> Builder {
+fn builder(kind: Kind, url: &str, consumes: bool, has_short_lease: bool) -> Builder {
     let mut config = Config::default();
     if kind == Kind::RabbitMq {
         config.rabbitmq.url = Some(url.to_owned());
@@ -104,7 +95,9 @@ fn builder(kind: Kind, url: &str, consumes: bool) -> Builder {
         return Host::builder().config(config).rabbitmq::<Ping>("Soak.Ping, Soak");
     }
     config.store.url = Some(url.to_owned());
-    config.store.lease = LEASE;
+    if has_short_lease {
+        config.store.lease = SHORT_LEASE;
+    }
     config.store.consume = consumes;
     Host::builder().config(config)
 }
@@ -112,10 +105,13 @@ fn builder(kind: Kind, url: &str, consumes: bool) -> Builder {
 /// `flaky` fails one first attempt in a hundred, and takes a while over one event in a thousand.
 async fn handle(subscriber: u64, ping: Arc<Ping>, cx: Context, pen: Arc<Pen>) -> JobResult {
     let is_flaky = subscriber == 1;
-    if is_flaky && ping.number % 100 == 1 && cx.attempt() == 1 {
+    if is_flaky && ping.is_doomed {
+        return Err(JobError::permanent(format!("order {} not found", ping.number)));
+    }
+    if is_flaky && lot(ping.number) % 100 == 1 && cx.attempt() == 1 {
         return Err("failing on purpose".into());
     }
-    if is_flaky && ping.number % 1000 == 2 {
+    if is_flaky && lot(ping.number) % 1000 == 2 {
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
     Ok(pen.note(ping.number, subscriber)?)
@@ -128,16 +124,16 @@ async fn publish(publisher: u64, role: Arc<Role>, cx: ServiceContext, pen: Arc<P
     pace.set_missed_tick_behavior(MissedTickBehavior::Skip);
     let (bus, mut next) = (cx.bus(), (role.life * PUBLISHERS + publisher) << 32);
     while cx.token().run_until_cancelled(pace.tick()).await.is_some() {
-        // A broker has no keys. An error means that the event may or may not have been stored.
-        let mut single = Publication::new(Ping { number: next });
-        if role.kind != Kind::RabbitMq {
-            single = single.key((next % 97).to_string());
+        // An error means that the event may or may not have been stored.
+        let mut single = Publication::new(Ping::new(next));
+        if let Some(key) = key_of(next).filter(|_| role.kind.has_keys()) {
+            single = single.key(key.to_string());
         }
         if bus.publish(single).await.is_ok() {
             pen.note(next, ACKNOWLEDGED)?;
         }
         let mut bulk = next + 1..=next + BULK;
-        if bus.publish_all(bulk.clone().map(|number| Ping { number })).await.is_ok() {
+        if bus.publish_all(bulk.clone().map(Ping::new)).await.is_ok() {
             bulk.try_for_each(|number| pen.note(number, ACKNOWLEDGED))?;
         }
         next += 1 + BULK;
