@@ -133,7 +133,10 @@ fn read_text(text: &str) -> LogLine<'_> {
     // The compact format puts the spans' fields last. Elsewhere the record ends the line.
     let mut values = serde_json::Deserializer::from_str(message).into_iter::<IgnoredAny>();
     let is_whole = values.next().is_some_and(|value| value.is_ok());
-    let end = if is_whole && !has_fields { values.byte_offset() } else { message.len() };
+    let end = if is_whole { values.byte_offset() } else { message.len() };
+    if has_fields && !message[end..].trim().is_empty() {
+        return cannot_tell();
+    }
     LogLine::Record(Cow::Borrowed(&message[..end]))
 }
 
@@ -160,7 +163,7 @@ fn split_head(text: &str) -> Option<(&str, &str)> {
 
 fn read_json(json: &str) -> LogLine<'static> {
     // A record on its own is no log line, whatever its payload holds.
-    if json.starts_with(RECORD_START) || !json.contains("\\\"v\\\":") {
+    if json.starts_with(RECORD_START) || !json.contains("\\\"v\\") {
         return LogLine::Other;
     }
     match serde_json::from_str::<Value>(json) {

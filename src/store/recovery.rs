@@ -88,8 +88,13 @@ async fn recover(shared: &Shared, own: i64) -> SqlResult<()> {
     // Alone, or a delivery that another has freed and a newcomer has claimed could pass for an orphan.
     session.lock(&[RECOVERY_LOCK]).await?;
     let (dialect, now) = (session.dialect, session.dialect.now);
-    let expire = format!("DELETE FROM sidework_workers WHERE expires_at <= {now} AND id <> $1");
-    session.execute(&expire, &[own.into()]).await?;
+    // A stall may begin at any moment, so leases are judged as of a time before the check for one.
+    let checked_at: i64 = session.fetch(&format!("SELECT {now}"), &[]).await?[0].get(0)?;
+    if !shared.lease.may_recover_others() {
+        return session.end().await;
+    }
+    let expire = "DELETE FROM sidework_workers WHERE expires_at <= $1 AND id <> $2";
+    session.execute(expire, &[checked_at.into(), own.into()]).await?;
 
     let subscribers = (dialect.among)("SELECT id FROM sidework_subscribers");
     let claimed = format!("subscriber {subscribers} AND lane = {}", Lane::Claimed);

@@ -98,8 +98,7 @@ impl Shared {
 
     /// Gives the number of deliveries that became dead letters, if the store knows the subscriber.
     pub(super) async fn retire(&self, name: &str) -> SqlResult<Option<u64>> {
-        let sql = "UPDATE sidework_subscribers SET retired = 1, is_paused = 0, next_tick = NULL
-            WHERE name = $1 RETURNING id";
+        let sql = "UPDATE sidework_subscribers SET retired = 1, next_tick = NULL WHERE name = $1 RETURNING id";
         let mut session = self.operator.open(Access::Transaction).await?;
         session.lock(&[REGISTRATION_LOCK]).await?;
         let subscribers: Vec<i64> = first_column(&session.fetch(sql, &[name.into()]).await?)?;
@@ -110,6 +109,9 @@ impl Shared {
                 buried += moved;
             }
         }
+        // Only now, or a process that still has the subscriber would run what was paused.
+        let resume = "UPDATE sidework_subscribers SET is_paused = 0 WHERE name = $1 AND retired = 1";
+        self.operator.write(resume, &[name.into()]).await?;
         Ok((!subscribers.is_empty()).then_some(buried))
     }
 

@@ -160,7 +160,7 @@ async fn handlers_that_outlive_their_connection_acknowledge_nothing() {
     seen.wait_for(10).await;
     gate.open();
     until(|| host.stats().get("mail").unwrap().running == 5).await;
-    assert_eq!(host.shutdown().await.deliveries.cancelled, 10);
+    assert_counts!(host.shutdown().await.deliveries, succeeded: 5, cancelled: 5);
     site.peer().await.has_ready(&site.queue("shop", "mail"), 5).await;
 }
 

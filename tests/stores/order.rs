@@ -45,8 +45,10 @@ async fn one_worker_keeps_the_order_when_it_gives_deliveries_back(store: &Store)
         report.push(number.0);
         async move {
             // Long enough for a poll, which gives back what was fetched ahead, to end about then.
+            // The wait that spans three polls is sure to give some back.
             if number.0 % 300 == 299 {
-                tokio::time::sleep(ms(250 + u64::from(number.0) / 30)).await;
+                let wait = if number.0 == 599 { 900 } else { 250 + u64::from(number.0) / 30 };
+                tokio::time::sleep(ms(wait)).await;
             }
         }
     };
