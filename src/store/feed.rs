@@ -223,12 +223,12 @@ impl Feed {
         Arc::new(Self { id, line, state, waiting_bytes: AtomicUsize::new(0), signals })
     }
 
-    /// Whether a suspect may be waiting, and a worker is free for it.
+    /// Whether a suspect may be waiting, and a worker is free for it or soon will be.
     pub(super) fn can_take_suspect(&self) -> bool {
         let state = self.state.lock();
         state.lanes[Lane::Suspect as usize].may_have_work
             && !state.paused
-            && state.in_line < self.line.policy.concurrency
+            && state.in_line < self.line.policy.concurrency + state.ahead()
     }
 
     /// The claim that is due, if one is. Its lane counts as empty until a wake or the claim says

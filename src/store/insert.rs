@@ -207,7 +207,8 @@ impl<'a> Insert<'a> {
 
 /// Picks the subscribers `s` of an event, or the one of them with this name.
 pub(super) fn subscribed(event: &str, name: &str) -> String {
-    format!("s.event = {event} AND s.retired = 0 AND s.name = coalesce({name}, s.name)")
+    // Compared with a bare parameter, SQLite would plan the statement anew for each call.
+    format!("s.event = {event} || '' AND s.retired = 0 AND s.name = coalesce({name}, s.name)")
 }
 
 fn with_controls(table: Table<'_>) -> Table<'_> {

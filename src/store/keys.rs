@@ -21,23 +21,12 @@ use super::lane::{AWAITS_KEY, HOLDS_KEY, Lane};
 pub(super) type Entered = Vec<(i64, Lane)>;
 
 /// A key that has no holder.
-pub(super) struct FreeKey {
+struct FreeKey {
     subscriber: i64,
     key: String,
-    cursor: i64,
 }
 
-impl FreeKey {
-    /// What [`Self::read`] needs of a holder that has been deleted.
-    pub(super) const COLUMNS: &str = "subscriber, key, coalesce(key_cursor, 0)";
-
-    pub(super) fn read(row: &Row) -> SqlResult<Option<Self>> {
-        let (subscriber, cursor) = (row.get(0)?, row.get(2)?);
-        Ok(row.get::<Option<String>>(1)?.map(|key| Self { subscriber, key, cursor }))
-    }
-}
-
-/// Blocks the first `bytes` of each subscriber's arrivals, and gives free keys to them. A subscriber
+/// Blocks the first of each subscriber's arrivals, and gives free keys to them. A subscriber
 /// that may have more arrivals is among those entered.
 pub(super) async fn sort_arrivals(
     session: &mut Session,
@@ -45,31 +34,55 @@ pub(super) async fn sort_arrivals(
     bytes: usize,
 ) -> SqlResult<Entered> {
     let dialect = session.dialect;
-    let count = (STEP / subscribers.len()).max(1);
+    let mut count = (STEP / subscribers.len()).max(1) as i64;
     let next = format!(
-        "FROM sidework_deliveries WHERE subscriber = r.value AND lane = {} ORDER BY id LIMIT $2",
+        "SELECT {} FROM sidework_deliveries WHERE subscriber = r.value AND lane = {} ORDER BY id LIMIT $2",
+        dialect.row,
         Lane::Arriving
     );
-    let arrivals = (dialect.each)(&(dialect.list)("$1"), &dialect.within_bytes(&next, "$3"));
+    let arrivals = (dialect.among)(&(dialect.each)(&(dialect.list)("$1"), &next));
+    // An update in SQLite copies the payload. PostgreSQL keeps a large one apart from its row.
+    if dialect.is_file {
+        let largest = format!(
+            "SELECT coalesce(max(octet_length(payload)), 0) FROM sidework_deliveries WHERE id {arrivals}"
+        );
+        let rows = session.fetch(&largest, &[Arg::Ints(subscribers), count.into()]).await?;
+        count = (bytes as i64 / rows[0].get::<i64>(0)?.max(1)).clamp(1, count);
+    }
     let block = format!(
-        "UPDATE sidework_deliveries SET lane = {} WHERE {} {}
-         RETURNING subscriber, key, id, octet_length(payload)",
+        "UPDATE sidework_deliveries SET lane = {} WHERE {} {arrivals} RETURNING subscriber, key, id",
         Lane::Blocked,
         dialect.row,
-        (dialect.among)(&arrivals)
     );
-    let args = [Arg::Ints(subscribers), (count as i64).into(), (bytes as i64).into()];
     let mut ids_by_key = BTreeMap::<(i64, String), Vec<i64>>::new();
-    let mut moved = BTreeMap::<i64, (usize, usize)>::new();
-    for row in session.fetch(&block, &args).await? {
+    let mut moved = BTreeMap::<i64, i64>::new();
+    for row in session.fetch(&block, &[Arg::Ints(subscribers), count.into()]).await? {
         let subscriber = row.get(0)?;
         ids_by_key.entry((subscriber, row.get(1)?)).or_default().push(row.get(2)?);
-        let (rows, size) = moved.entry(subscriber).or_default();
-        (*rows, *size) = (*rows + 1, *size + row.get::<i64>(3)? as usize);
+        *moved.entry(subscriber).or_default() += 1;
+    }
+    // SQLite takes a key that is not UTF-8 from another program. It must be stored as it was read.
+    for ((_, key), ids) in &ids_by_key {
+        if dialect.is_file && key.contains(char::REPLACEMENT_CHARACTER) {
+            let sql = format!(
+                "UPDATE sidework_deliveries SET key = $1 WHERE id {}",
+                dialect.listed("$2")
+            );
+            session.execute(&sql, &[key.as_str().into(), Arg::Ints(ids)]).await?;
+        }
     }
     let free = check_holders(session, ids_by_key).await?;
-    let mut entered = pass_on(session, &free).await?;
-    let full = moved.into_iter().filter(|(_, (rows, size))| *rows == count || *size >= bytes);
+    let mut entered = Vec::new();
+    if !free.is_empty() {
+        let table = Table::default()
+            .ints("subscriber", free.iter().map(|free| free.subscriber))
+            .texts("key", free.iter().map(|free| free.key.as_str()));
+        let keys =
+            format!("SELECT r.subscriber, r.key, 0 AS after FROM {}", (dialect.table)(1, &table));
+        let next = session.fetch(&next_holders(dialect, &keys), &[Arg::Table(&table)]).await?;
+        entered = pass_on(session, &next).await?;
+    }
+    let full = moved.into_iter().filter(|(_, rows)| *rows == count);
     entered.extend(full.map(|(subscriber, _)| (subscriber, Lane::Arriving)));
     Ok(entered)
 }
@@ -98,7 +111,7 @@ async fn check_holders(
     let (mut free, mut late) = (Vec::new(), Vec::new());
     for (((subscriber, key), ids), row) in ids_by_key.into_iter().zip(cursors) {
         match row.get::<Option<i64>>(0)? {
-            None => free.push(FreeKey { subscriber, key, cursor: 0 }),
+            None => free.push(FreeKey { subscriber, key }),
             // Their transaction committed after others with higher ids had had their turn.
             Some(cursor) => {
                 late.extend(ids.into_iter().filter(|&id| id <= cursor).map(|id| (subscriber, id)));
@@ -118,90 +131,72 @@ async fn check_holders(
     Ok(free)
 }
 
-/// Gives each of these keys to the delivery whose turn it is.
-pub(super) async fn pass_on(session: &mut Session, keys: &[FreeKey]) -> SqlResult<Entered> {
-    if keys.is_empty() {
-        return Ok(Vec::new());
-    }
-    let dialect = session.dialect;
-    let table = Table::default()
-        .ints("subscriber", keys.iter().map(|free| free.subscriber))
-        .texts("key", keys.iter().map(|free| free.key.as_str()))
-        .ints("after", keys.iter().map(|free| free.cursor));
-    let (mut holders, mut entered) = (Vec::new(), Vec::new());
-    for row in session.fetch(&candidates(dialect, &table), &[Arg::Table(&table)]).await? {
-        let (subscriber, cursor) = (row.get(0)?, row.get(1)?);
-        let (first, delayed) = (Candidate::read(&row, 3)?, Candidate::read(&row, 7)?);
-        let now: i64 = row.get(2)?;
-        let deadline = first.map_or(now + 1, |first| first.time.min(now + 1));
-        match (first, delayed.filter(|delayed| delayed.time < deadline)) {
-            // One with a lower id may have arrived since, below the cursor. Sorting finds both.
-            (Some(Candidate { lane: Lane::Arriving, .. }), _) => {
-                entered.push((subscriber, Lane::Arriving));
-            }
-            (_, Some(delayed)) => holders.push((subscriber, delayed, cursor)),
-            (Some(first), None) => holders.push((subscriber, first, first.id)),
-            (None, None) => {}
-        }
-    }
-    holders.sort_unstable_by_key(|(_, holder, _)| holder.id);
-    let moved = Table::of_deliveries(dialect, holders.iter().map(|(of, it, _)| (*of, it.id)))
-        .ints("old_lane", holders.iter().map(|(_, holder, _)| holder.lane as i64))
-        .ints("after", holders.iter().map(|(.., cursor)| *cursor));
-    let set = format!(
-        "lane = priority, turn = {HOLDS_KEY}, due_at = NULL, fell_due_at = NULL, key_cursor = m.after"
-    );
-    session.line_up(&moved, "r.old_lane", &set).await?;
-    entered.extend(holders.iter().map(|(subscriber, holder, _)| (*subscriber, holder.priority)));
-    Ok(entered)
-}
+/// What [`next_holders`] needs of a holder that has ended.
+pub(super) const OF_HOLDER: &str = "subscriber, key, coalesce(key_cursor, 0) AS after";
 
-/// For each key: its first waiter by id, and its first delayed delivery by time.
-fn candidates(dialect: &Dialect, keys: &Table<'_>) -> String {
+/// The query for [`pass_on`]: whose turn it is, for each `subscriber`, `key` and cursor `after` that
+/// the statement `keys` gives.
+pub(super) fn next_holders(dialect: &Dialect, keys: &str) -> String {
     let Dialect { row, now, .. } = dialect;
     let of_key = format!(
         "SELECT {row} FROM sidework_deliveries d WHERE d.subscriber = r.subscriber AND d.key = r.key"
     );
+    // From the last holder's own entries, so that PostgreSQL marks them as dead and clears them cheaply.
     let first = |after| {
-        format!("({of_key} AND turn = {AWAITS_KEY} AND d.id > {after} ORDER BY d.id LIMIT 1)")
+        format!("({of_key} AND turn = {AWAITS_KEY} AND d.id >= {after} ORDER BY d.id LIMIT 1)")
     };
+    // A process of format 1 does not keep invariant 3, so the last search starts at the beginning.
+    let first = format!("coalesce({}, {})", first("r.after"), first("0"));
     // The conditions are those of the index, word for word.
     let delayed = format!(
         "({of_key} AND d.key IS NOT NULL AND coalesce(turn, 1) = 1 AND coalesce(fell_due_at, due_at) IS NOT NULL
           ORDER BY coalesce(fell_due_at, due_at), d.id LIMIT 1)"
     );
-    // A process of format 1 does not keep invariant 3, so the last search starts at the beginning.
+    let due = "coalesce(t.fell_due_at, t.due_at)";
+    let delayed_if_first = format!(
+        "SELECT t.{row} FROM sidework_deliveries t WHERE t.{row} = k.delayed_row AND {due} <= {now}
+           AND (SELECT count(*) FROM sidework_deliveries f WHERE f.{row} = k.first_row
+                  AND (f.lane = {} OR coalesce(f.fell_due_at, f.stored_at, f.published_at) <= {due})) = 0",
+        Lane::Arriving
+    );
     format!(
-        "WITH k AS MATERIALIZED (
-             SELECT r.subscriber, r.after, coalesce({}, {}) AS first_row, {delayed} AS delayed_row FROM {}
-         )
-         SELECT k.subscriber, k.after, {now},
-                f.id, f.lane, f.priority, coalesce(f.fell_due_at, f.stored_at, f.published_at),
-                t.id, t.lane, t.priority, coalesce(t.fell_due_at, t.due_at)
-         FROM k LEFT JOIN sidework_deliveries f ON f.{row} = k.first_row
-                LEFT JOIN sidework_deliveries t ON t.{row} = k.delayed_row",
-        first("r.after"),
-        first("0"),
-        (dialect.table)(1, keys)
+        "WITH r AS ({keys}),
+              k AS MATERIALIZED (SELECT r.after, {first} AS first_row, {delayed} AS delayed_row FROM r)
+         SELECT h.subscriber, h.id, h.lane, h.priority,
+                CASE WHEN h.{row} = k.first_row THEN NULL ELSE k.after END
+         FROM k CROSS JOIN sidework_deliveries h
+         WHERE h.{row} = CASE WHEN k.delayed_row IS NULL THEN k.first_row
+                              ELSE coalesce(({delayed_if_first}), k.first_row) END"
     )
 }
 
-/// A delivery that may be next to hold its key.
-#[derive(Clone, Copy)]
-struct Candidate {
-    id: i64,
-    lane: Lane,
-    priority: Lane,
-    /// When it took its place in the key's order, or will.
-    time: i64,
-}
-
-impl Candidate {
-    fn read(row: &Row, column: usize) -> SqlResult<Option<Self>> {
-        let Some(id) = row.get(column)? else { return Ok(None) };
-        let lane =
-            |column| Ok::<_, sqlx::Error>(Lane::numbered(row.get(column)?).unwrap_or(Lane::Normal));
-        let time = row.get(column + 3)?;
-        Ok(Some(Self { id, lane: lane(column + 1)?, priority: lane(column + 2)?, time }))
+/// Gives the keys to the deliveries that [`next_holders`] has found.
+pub(super) async fn pass_on(session: &mut Session, next: &[Row]) -> SqlResult<Entered> {
+    let (mut waiters, mut delayed, mut entered) = (Vec::new(), Vec::new(), Vec::new());
+    for row in next {
+        let (subscriber, id, lane): (i64, i64, i64) = (row.get(0)?, row.get(1)?, row.get(2)?);
+        match row.get::<Option<i64>>(4)? {
+            Some(cursor) => delayed.push(((subscriber, id), lane, cursor)),
+            // One with a lower id may have arrived since, below the cursor. Sorting finds both.
+            None if lane == Lane::Arriving as i64 => {
+                entered.push((subscriber, Lane::Arriving));
+                continue;
+            }
+            None => waiters.push((subscriber, id)),
+        }
+        entered.extend(Lane::numbered(row.get(3)?).map(|priority| (subscriber, priority)));
     }
+    let set = |cursor| {
+        format!(
+            "lane = priority, turn = {HOLDS_KEY}, due_at = NULL, fell_due_at = NULL, key_cursor = {cursor}"
+        )
+    };
+    delayed.sort_unstable();
+    let table = Table::of_deliveries(session.dialect, delayed.iter().map(|(it, ..)| *it))
+        .ints("old_lane", delayed.iter().map(|(_, lane, _)| *lane))
+        .ints("after", delayed.iter().map(|(.., cursor)| *cursor));
+    session.line_up(&table, "r.old_lane", &set("m.after")).await?;
+    waiters.sort_unstable();
+    let table = Table::of_deliveries(session.dialect, waiters.iter().copied());
+    session.line_up(&table, &Lane::Blocked.to_string(), &set("d.id")).await.map(|()| entered)
 }

@@ -66,7 +66,7 @@ impl Lane {
 
     pub(super) fn priority(self) -> Priority {
         match self {
-            // A suspect is claimed for a free worker, and should be the one to get it.
+            // A suspect is claimed for the next free worker, and should be the one to get it.
             Self::High | Self::Suspect => Priority::High,
             Self::Low => Priority::Low,
             _ => Priority::Normal,

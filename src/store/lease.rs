@@ -23,7 +23,9 @@ const RENEWALS: u32 = 5;
 const LONGEST_STANDSTILL: Duration = Duration::from_secs(5 * 60);
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(10);
 /// A process that starts may be the first to get through after a stall, just ahead of the others.
-const GRACE_AT_START: Duration = Duration::from_millis(200);
+const GRACE_AT_START: Duration = Duration::from_millis(600);
+/// The longest wait after a renewal that failed. It is well inside `GRACE_AT_START`.
+const RETRY_AFTER: Duration = Duration::from_millis(200);
 
 pub(super) struct Lease {
     length: Duration,
@@ -95,7 +97,8 @@ pub(super) async fn keep(shared: Arc<Shared>) {
     let connections = shared.connections.with_timeout(shared.config.timeout.min(length / 2));
     let mut has_failed = false;
     loop {
-        sleep(length / RENEWALS / if has_failed { 4 } else { 1 }).await;
+        let period = length / RENEWALS;
+        sleep(if has_failed { RETRY_AFTER.min(period / 4) } else { period }).await;
         shared.connections.trim();
         shared.application.trim();
         if shared.lease.heartbeat.lock().elapsed() > LONGEST_STANDSTILL {

@@ -190,7 +190,11 @@ impl Pump {
         let claimed = self.shared.claim(id, requests).await;
         self.limit.observe(claimed.as_ref().map_or(usize::MAX, |bytes| weight(*bytes)), began);
         self.latencies = [self.latencies[1], began.elapsed()];
-        if claimed.as_ref().is_err_and(|error| error.as_database_error().is_none()) {
+        // A pooler that loses its server answers with an error, also after a commit.
+        let dialect = self.shared.connections.dialect;
+        if claimed.as_ref().is_err_and(|error| {
+            error.as_database_error().is_none() || dialect.fault(error) == Fault::Disconnected
+        }) {
             self.recovery.note_unconfirmed(id);
         }
         self.has_failed_claim = claimed.is_err();

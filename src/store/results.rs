@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::connections::Session;
-use super::driver::{Arg, Dialect, SqlResult, Table};
+use super::driver::{Arg, Dialect, Row, SqlResult, Table};
 use super::feed::Settled;
-use super::keys::{self, Entered, FreeKey};
+use super::keys::{self, Entered};
 use super::lane::Lane;
 use super::micros;
 use crate::bus::{Verdict, error_group};
@@ -17,7 +17,7 @@ pub(super) async fn write(session: &mut Session, results: &[Settled]) -> SqlResu
     if !locks.is_empty() {
         session.lock(&locks).await?;
     }
-    let (mut entered, mut freed_keys) = (Vec::new(), Vec::new());
+    let (mut entered, mut next_holders) = (Vec::new(), Vec::new());
     // There are two only if the lease was lost meanwhile.
     let owners: BTreeSet<_> = results
         .chunk_by(|a, b| a.receipt.owner == b.receipt.owner)
@@ -41,7 +41,7 @@ pub(super) async fn write(session: &mut Session, results: &[Settled]) -> SqlResu
         }
         let rows = Rows { lane: Lane::Claimed, owner };
         rows.copy_to_dead_letters(session, &dead).await?;
-        freed_keys.extend(rows.delete(session, &ended, !locks.is_empty()).await?);
+        next_holders.extend(rows.delete(session, &ended, !locks.is_empty()).await?);
 
         let (dialect, now) = (session.dialect, session.dialect.now);
         let table = Table::of_deliveries(dialect, retried.iter().map(|retry| retry.0))
@@ -60,7 +60,7 @@ pub(super) async fn write(session: &mut Session, results: &[Settled]) -> SqlResu
         let give_back = format!("lane = {}", Lane::when_free());
         rows.release(session, &table, &give_back, "AND d.claim = m.old_claim").await?;
     }
-    entered.extend(keys::pass_on(session, &freed_keys).await?);
+    entered.extend(keys::pass_on(session, &next_holders).await?);
     Ok(entered)
 }
 
@@ -105,7 +105,7 @@ impl Rows {
                     (SELECT event FROM sidework_subscribers s WHERE s.id = d.subscriber),
                     (SELECT name FROM sidework_subscribers s WHERE s.id = d.subscriber),
                     m.error_group, m.error,
-                    CASE WHEN attempts = 0 AND crashes = 0 THEN coalesce(fell_due_at, due_at) END,
+                    CASE WHEN attempts = 0 AND crashes = 0 THEN coalesce(nullif(fell_due_at, 0), due_at) END,
                     key, payload
              FROM {} CROSS JOIN sidework_deliveries d WHERE d.{row} = m.found AND owner = $1 {for_update}",
             self.located(session.dialect, &table)
@@ -113,13 +113,13 @@ impl Rows {
         session.execute(&sql, &[self.owner.into(), Arg::Table(&table)]).await.map(drop)
     }
 
-    /// If asked, gives the keys that they had.
+    /// If asked, gives the rows of [`keys::next_holders`] for the keys that they held.
     pub(super) async fn delete(
         &self,
         session: &mut Session,
         deliveries: &[(i64, i64)],
-        gives_keys: bool,
-    ) -> SqlResult<Vec<FreeKey>> {
+        frees_keys: bool,
+    ) -> SqlResult<Vec<Row>> {
         if deliveries.is_empty() {
             return Ok(Vec::new());
         }
@@ -127,13 +127,20 @@ impl Rows {
         let table = Table::of_deliveries(dialect, deliveries.iter().copied());
         let find = (dialect.find)(&self.lane.to_string());
         let found = (dialect.among)(&format!("SELECT {find} FROM {}", (dialect.table)(2, &table)));
-        let mut sql =
-            format!("DELETE FROM sidework_deliveries WHERE {} {found} AND owner = $1", dialect.row);
-        if gives_keys {
-            sql = format!("{sql} RETURNING {}", FreeKey::COLUMNS);
+        let these =
+            format!("FROM sidework_deliveries WHERE {} {found} AND owner = $1", dialect.row);
+        let (delete, args) = (format!("DELETE {these}"), [self.owner.into(), Arg::Table(&table)]);
+        if frees_keys && !dialect.is_file {
+            let keys = format!("{delete} RETURNING {}", keys::OF_HOLDER);
+            return session.fetch(&keys::next_holders(dialect, &keys), &args).await;
         }
-        let rows = session.fetch(&sql, &[self.owner.into(), Arg::Table(&table)]).await?;
-        rows.iter().filter_map(|row| FreeKey::read(row).transpose()).collect()
+        // SQLite cannot delete inside a query, and has no other writer to come in between.
+        let mut next = Vec::new();
+        if frees_keys {
+            let keys = format!("SELECT {} {these}", keys::OF_HOLDER);
+            next = session.fetch(&keys::next_holders(dialect, &keys), &args).await?;
+        }
+        session.execute(&delete, &args).await.map(|_| next)
     }
 
     async fn release(

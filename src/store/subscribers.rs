@@ -47,7 +47,7 @@ pub(super) async fn register(
     );
     session.execute(&add, &args).await?;
     let revive = format!(
-        "UPDATE sidework_subscribers SET retired = 0
+        "UPDATE sidework_subscribers SET retired = 0, is_paused = 0
          WHERE retired = 1 AND (event, name) IN (SELECT r.event, r.name FROM {own}) RETURNING id"
     );
     let revived = first_column(&session.fetch(&revive, &args).await?)?;
@@ -98,6 +98,7 @@ impl Shared {
 
     /// Gives the number of deliveries that became dead letters, if the store knows the subscriber.
     pub(super) async fn retire(&self, name: &str) -> SqlResult<Option<u64>> {
+        // A pause stays, or a process that still has the subscriber would run what was paused.
         let sql = "UPDATE sidework_subscribers SET retired = 1, next_tick = NULL WHERE name = $1 RETURNING id";
         let mut session = self.operator.open(Access::Transaction).await?;
         session.lock(&[REGISTRATION_LOCK]).await?;
@@ -109,9 +110,6 @@ impl Shared {
                 buried += moved;
             }
         }
-        // Only now, or a process that still has the subscriber would run what was paused.
-        let resume = "UPDATE sidework_subscribers SET is_paused = 0 WHERE name = $1 AND retired = 1";
-        self.operator.write(resume, &[name.into()]).await?;
         Ok((!subscribers.is_empty()).then_some(buried))
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use sidework::{Context, Filter, Host, Publication, Schedule, Settings};
+use sidework::{Context, Event, Filter, Host, Publication, Schedule, Settings};
 use sqlx::{ConnectOptions, Connection};
 
 use crate::harness::{Store, backlog, letters};
@@ -19,6 +19,7 @@ suite! {
         ticks_in_a_pause_are_skipped_also_while_no_process_runs,
         a_retirement_that_was_cut_short_strands_no_key,
     ],
+    file: [a_key_that_is_not_utf_8_gets_its_turns],
     server: [a_late_commit_keeps_its_place_before_what_its_publisher_sends_next],
 }
 
@@ -180,4 +181,12 @@ async fn a_late_commit_keeps_its_place_before_what_its_publisher_sends_next(stor
     eventually!(store.rows("sidework_deliveries WHERE lane = 3").await == 0);
     gate.open();
     assert_eq!(seen.wait_for(4).await, [1, 2, 3, 4]);
+}
+
+async fn a_key_that_is_not_utf_8_gets_its_turns(store: &Store) {
+    let (_host, seen) = worker(store).await;
+    let row = |number| format!("('{}', '{number}', CAST(x'4de96e' AS TEXT))", Number::NAME);
+    let insert = "INSERT INTO sidework_events (event, payload, key) VALUES";
+    store.sql().await.run(&format!("{insert} {}, {}", row(1), row(2))).await;
+    assert_eq!(seen.wait_for(2).await, [1, 2]);
 }

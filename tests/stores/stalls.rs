@@ -13,6 +13,7 @@ suite! {
     durable: [
         other_work_goes_on_beside_suspects,
         a_crash_is_blamed_on_the_suspect_that_ran,
+        suspects_get_their_turns_beside_a_backlog,
     ],
     server: [
         after_a_freeze_delays_and_polls_are_on_time_again,
@@ -65,6 +66,22 @@ async fn a_crash_is_blamed_on_the_suspect_that_ran(store: &Store) {
     last.open_gate();
     store.drained().await;
     assert_eq!(sorted(store.numbers("done")), [1, 2, 3]);
+}
+
+async fn suspects_get_their_turns_beside_a_backlog(store: &Store) {
+    let (web, seen) = (store.web().await, Seen::new());
+    web.bus().publish_all((0..20).map(|number| Task(number, Act::Pass))).await.unwrap();
+    make_suspects(store, 2).await;
+    web.bus().publish_all((20..50_000).map(|number| Task(number, Act::Pass))).await.unwrap();
+    let suspects = seen.clone();
+    let handler = move |task: Arc<Task>, _| {
+        if task.0 < 20 || task.0 == 40_000 {
+            suspects.push(task.0);
+        }
+        tokio::time::sleep(ms(5))
+    };
+    let _host = store.builder().subscribe("work", handler).start().await.unwrap();
+    assert_eq!(seen.wait_for(20).await[..20], Vec::from_iter(0..20));
 }
 
 async fn after_a_freeze_delays_and_polls_are_on_time_again(store: &Store) {
