@@ -44,3 +44,10 @@ pub fn idle_cpu_percent() -> f64 {
     std::thread::sleep(Duration::from_secs(3));
     100.0 * cpu.elapsed().div_duration_f64(started.elapsed())
 }
+
+/// The most that has been resident so far, as Linux has counted it.
+pub fn peak_resident_bytes() -> Result<f64> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).context("no VmHWM")?;
+    Ok(line.trim_end_matches("kB").trim().parse::<f64>()? * 1024.0)
+}

@@ -22,15 +22,14 @@ pub(super) struct ClaimId {
 
 impl Shared {
     /// Claims what the requests ask for, or less, and gives the bytes of payload that came. No feed
-    /// has two requests.
+    /// has two requests. `is_near` tells that the last claims were quick.
     pub(super) async fn claim(
         &self,
         id: ClaimId,
         requests: &[(&Arc<Feed>, ClaimRequest)],
+        is_near: bool,
     ) -> SqlResult<usize> {
-        let rows = self.claim_rows(id, requests).await?;
-        // Each row is dropped as it is read, so that no payload is held twice for long.
-        let mut claimed = rows.into_iter().map(ClaimedRow::read).collect::<SqlResult<Vec<_>>>()?;
+        let mut claimed = self.claim_rows(id, requests, is_near).await?;
         claimed.sort_unstable_by_key(|row| (row.subscriber, row.id));
         let bytes = claimed.iter().map(|row| row.payload.len()).sum();
         let is_owner = self.lease.owner() == Some(id.owner);
@@ -42,24 +41,31 @@ impl Shared {
         Ok(bytes)
     }
 
+    /// Each row is dropped as it is read, so that no payload is held twice for long.
     async fn claim_rows(
         &self,
         id: ClaimId,
         requests: &[(&Arc<Feed>, ClaimRequest)],
-    ) -> SqlResult<Vec<Row>> {
+        is_near: bool,
+    ) -> SqlResult<Vec<ClaimedRow>> {
         let dialect = self.connections.dialect;
         let values = requests.iter().map(|(feed, ClaimRequest { lane, after, count, bytes })| {
             [feed.id, *lane as i64, *after, *count as i64, *bytes as i64]
         });
-        if dialect.is_file {
-            // SQLite's `LIMIT` cannot differ from row to row, and a statement costs it no round trip.
+        // SQLite's `LIMIT` cannot differ from row to row, and a statement costs it no round trip. A
+        // server that is near answers three round trips sooner than it plans one statement.
+        let is_single = requests.len() == 1;
+        if dialect.is_file || (is_near && is_single) {
             let picks = picks(dialect, ["$1", "$2", "$3", "$4", "$5"]);
             let sql = statement(dialect, &picks, "$6", "$7");
-            let access = if requests.len() == 1 { Access::Write } else { Access::Transaction };
+            let access =
+                if dialect.is_file && is_single { Access::Write } else { Access::Transaction };
             let (mut session, mut rows) = (self.connections.open(access).await?, Vec::new());
             for values in values {
                 let args = values.into_iter().chain([id.owner, id.number]).map(Into::into);
-                rows.extend(session.fetch(&sql, &args.collect::<Vec<_>>()).await?);
+                for row in session.fetch(&sql, &args.collect::<Vec<_>>()).await? {
+                    rows.push(ClaimedRow::read(values[0], &row)?);
+                }
             }
             return session.end().await.map(|()| rows);
         }
@@ -70,7 +76,9 @@ impl Shared {
         let picks = picks(dialect, ["r.subscriber", "r.lane", "r.after", "r.count", "r.bytes"]);
         let (owner, number) = (id.owner.to_string(), id.number.to_string());
         let sql = statement(dialect, &(dialect.each)(&table, &picks), &owner, &number);
-        self.connections.in_one_trip(Access::Write, &sql).await
+        let rows =
+            self.connections.in_one_trip(Access::Write, &format!("{sql}, subscriber")).await?;
+        rows.into_iter().map(|row| ClaimedRow::read(row.get(7)?, &row)).collect()
     }
 }
 
@@ -89,7 +97,7 @@ fn statement(dialect: &Dialect, picks: &str, owner: &str, number: &str) -> Strin
     format!(
         "UPDATE sidework_deliveries SET lane = {}, owner = {owner}, claim = {number}, unique_key = NULL
          WHERE {row} {} AND (SELECT expires_at FROM sidework_workers WHERE id = {owner}) > {now}
-         RETURNING subscriber, id, event_id, published_at, attempts, crashes, turn, payload",
+         RETURNING id, event_id, published_at, attempts, crashes, turn, payload",
         Lane::Claimed,
         among(picks)
     )
@@ -107,16 +115,16 @@ struct ClaimedRow {
 }
 
 impl ClaimedRow {
-    fn read(row: Row) -> SqlResult<Self> {
+    fn read(subscriber: i64, row: &Row) -> SqlResult<Self> {
         Ok(Self {
-            subscriber: row.get(0)?,
-            id: row.get(1)?,
-            event_id: EventId(row.get(2)?),
-            published_at: Micros(row.get(3)?),
-            attempts: u32::try_from(row.get::<i64>(4)?).unwrap_or(u32::MAX),
-            crashes: row.get(5)?,
-            has_key: row.get::<Option<i64>>(6)?.is_some(),
-            payload: row.get(7)?,
+            subscriber,
+            id: row.get(0)?,
+            event_id: EventId(row.get(1)?),
+            published_at: Micros(row.get(2)?),
+            attempts: u32::try_from(row.get::<i64>(3)?).unwrap_or(u32::MAX),
+            crashes: row.get(4)?,
+            has_key: row.get::<Option<i64>>(5)?.is_some(),
+            payload: row.get(6)?,
         })
     }
 }

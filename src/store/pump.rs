@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Shared;
-use super::batch::{BatchLimit, weight};
+use super::batch::{BatchLimit, LARGEST_BATCH, weight};
 use super::claim::ClaimId;
 use super::driver::{Fault, SqlResult};
 use super::feed::{ClaimRequest, Feed, HORIZON};
@@ -23,6 +23,8 @@ const RESULT_BUDGET: usize = 64 << 20;
 const MOST_REQUESTS: usize = 64;
 /// A slower claim does not make the process fetch further ahead.
 const LONGEST_LATENCY: Duration = Duration::from_millis(250);
+/// A quicker claim shows that round trips cost little.
+const NEAR: Duration = Duration::from_millis(2);
 const RETRY_AFTER: Duration = Duration::from_millis(200);
 /// How long a subscriber is left out after the database has refused its claim.
 const REFUSED_FOR: Duration = Duration::from_secs(1);
@@ -127,8 +129,12 @@ impl Pump {
     }
 
     /// The shorter of two samples, so that one stall changes nothing.
+    fn latency(&self) -> Duration {
+        self.latencies[0].min(self.latencies[1])
+    }
+
     fn horizon(&self) -> Duration {
-        HORIZON + 2 * self.latencies[0].min(self.latencies[1]).min(LONGEST_LATENCY)
+        HORIZON + 2 * self.latency().min(LONGEST_LATENCY)
     }
 
     /// What to claim next: no more than one statement should carry.
@@ -173,9 +179,12 @@ impl Pump {
             }
         }
         let share = (limit / requests.len().max(1)).max(weight(0));
+        // SQLite copies what it returns several times, which is quicker in small lots.
+        let most_bytes =
+            if self.shared.connections.dialect.is_file { LARGEST_BATCH / 8 } else { limit };
         for (_, request) in &mut requests {
             request.count = request.count.min(share / weight(0));
-            request.bytes = request.bytes.min(share);
+            request.bytes = request.bytes.min(share).min(most_bytes);
         }
         requests
     }
@@ -187,7 +196,7 @@ impl Pump {
     ) -> SqlResult<()> {
         self.claims += 1;
         let (id, began) = (ClaimId { owner, number: self.claims }, Instant::now());
-        let claimed = self.shared.claim(id, requests).await;
+        let claimed = self.shared.claim(id, requests, self.latency() < NEAR).await;
         self.limit.observe(claimed.as_ref().map_or(usize::MAX, |bytes| weight(*bytes)), began);
         self.latencies = [self.latencies[1], began.elapsed()];
         // A pooler that loses its server answers with an error, also after a commit.

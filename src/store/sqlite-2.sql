@@ -11,7 +11,8 @@ ALTER TABLE sidework_workers ADD host INTEGER;
 ALTER TABLE sidework_workers ADD cancel_request TEXT;
 ALTER TABLE sidework_workers ADD cancel_result INTEGER;
 
-ALTER TABLE sidework_deliveries ADD claim INTEGER;
+-- The default takes four bytes, so that a claim does not make its row grow and split its page.
+ALTER TABLE sidework_deliveries ADD claim INTEGER DEFAULT -2147483647;
 ALTER TABLE sidework_deliveries ADD stored_at INTEGER;
 ALTER TABLE sidework_deliveries ADD fell_due_at INTEGER;
 ALTER TABLE sidework_deliveries ADD key_cursor INTEGER;

@@ -20,6 +20,9 @@ use crate::health::Severity;
 /// A transaction that notifies holds a lock of the whole server while it commits. So publishers
 /// never do, and one task announces for all of them, at most this often.
 const ANNOUNCE_EVERY: Duration = Duration::from_millis(5);
+/// An announcement waits this long if a consumer in this process has been woken too, whose claim
+/// it would slow down.
+const HEAD_START: Duration = Duration::from_millis(1);
 /// The waits between wakes for an event in the application's transaction, whose commit is unseen.
 const FIRST_ECHO: Duration = Duration::from_millis(2);
 const LAST_ECHO: Duration = Duration::from_millis(256);
@@ -112,6 +115,11 @@ impl Shared {
         }
     }
 
+    fn has_feed_for(&self, wake: &Wake) -> bool {
+        let Wake::Arrival(_, event) = wake else { return false };
+        self.feeds.iter().any(|feed| feed.line.source.event.name == event)
+    }
+
     pub(super) fn wake_for<'a>(&self, messages: impl Iterator<Item = &'a Message>) {
         Wake::for_messages(messages).into_iter().for_each(|wake| self.wake(wake));
     }
@@ -137,8 +145,9 @@ impl Shared {
 pub(super) async fn announce(shared: Arc<Shared>) {
     loop {
         shared.announcements.added.notified().await;
-        // A consumer in this process has been woken too, and its claim matters more.
-        tokio::task::yield_now().await;
+        if shared.announcements.wakes.lock().iter().all(|wake| shared.has_feed_for(wake)) {
+            sleep(HEAD_START).await;
+        }
         shared.announce_pending().await;
         sleep(ANNOUNCE_EVERY).await;
     }

@@ -1,6 +1,6 @@
 //! What was acknowledged and what was handled, in a file that outlives `kill -9`.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::fs::{File, OpenOptions};
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
@@ -37,9 +37,8 @@ pub struct Ledger {
     acknowledged: u64,
     /// The first run of each delivery with a key, in order: its event and its subscriber.
     keyed_runs: Vec<(u64, u64)>,
-    /// The entries since [`Self::expect_no_repeats`].
-    graceful_entries: Option<HashSet<u64>>,
-    graceful_repeats: u64,
+    /// Publishers above this one came after [`Self::expect_no_repeats`].
+    last_harmed: u64,
 }
 
 pub struct Audit {
@@ -49,7 +48,8 @@ pub struct Audit {
     pub dead: u64,
     /// Runs of a delivery after its first success.
     pub repeats: u64,
-    /// Those of them that followed a success in a process which was only ever sent SIGTERM.
+    /// Those of events that were published once SIGTERM was the only fault. An earlier event may
+    /// have been stored twice, when a cut lost the answer to its publish.
     pub graceful_repeats: u64,
     /// Deliveries that first ran after a later one of their key and publisher.
     pub overtaken: u64,
@@ -63,15 +63,14 @@ impl Ledger {
             events: HashMap::new(),
             acknowledged: 0,
             keyed_runs: Vec::new(),
-            graceful_entries: None,
-            graceful_repeats: 0,
+            last_harmed: u64::MAX,
         }
     }
 
     /// From here on, processes end only gracefully. None may be running.
     pub fn expect_no_repeats(&mut self) -> Result<()> {
         self.read()?;
-        self.graceful_entries = Some(HashSet::new());
+        self.last_harmed = self.events.keys().copied().map(publisher_of).max().unwrap_or(0);
         Ok(())
     }
 
@@ -92,8 +91,6 @@ impl Ledger {
             if what != ACKNOWLEDGED && *count == 1 && key_of(number).is_some() {
                 self.keyed_runs.push((number, what));
             }
-            let is_repeat = self.graceful_entries.as_mut().is_some_and(|seen| !seen.insert(entry));
-            self.graceful_repeats += u64::from(is_repeat);
             self.read_to += ENTRY as u64;
         }
         Ok(())
@@ -111,12 +108,16 @@ impl Ledger {
             lost: 0,
             dead: 0,
             repeats: 0,
-            graceful_repeats: self.graceful_repeats,
+            graceful_repeats: 0,
             overtaken: self.overtaken(),
         };
         for (number, [handled @ .., acknowledged]) in &self.events {
             for (subscriber, &runs) in SUBSCRIBERS.into_iter().zip(handled) {
-                audit.repeats += u64::from(runs.saturating_sub(1));
+                let repeats = u64::from(runs.saturating_sub(1));
+                audit.repeats += repeats;
+                if publisher_of(*number) > self.last_harmed {
+                    audit.graceful_repeats += repeats;
+                }
                 if runs == 0 && *acknowledged > 0 {
                     let is_kept =
                         kept.get(number).is_some_and(|records| records.contains(&Some(subscriber)));

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
 use sidework::{Config, Context, Host, JobResult};
-use sidework_benches::process::{MEGABYTE, resident_bytes};
+use sidework_benches::process::{MEGABYTE, peak_resident_bytes};
 use sidework_benches::proxy::Proxy;
 use sqlx::{Connection, PgConnection};
 use url::Url;
@@ -124,20 +124,12 @@ pub fn peak(workload: &str, url: &str) -> Result<Vec<f64>> {
 pub async fn serve_peak(order: &str) -> Result<()> {
     let (workload, url) = order.split_once(' ').context("no URL")?;
     tracing_subscriber::fmt().with_writer(std::io::sink).init();
-    let highest = Arc::new(AtomicU64::new(0));
-    let sampled = Arc::clone(&highest);
-    std::thread::spawn(move || {
-        while let Ok(bytes) = resident_bytes() {
-            sampled.fetch_max(bytes as u64, Relaxed);
-            std::thread::sleep(Duration::from_millis(2));
-        }
-    });
     let took = match workload {
         "fan-out" => large_fan_out(url).await?,
         "stall" => publish_into_stall(url).await?,
         _ => leave_undone().await?,
     };
-    println!("[{}, {}]", highest.load(Relaxed) as f64 / MEGABYTE, took.as_secs_f64());
+    println!("[{}, {}]", peak_resident_bytes()? / MEGABYTE, took.as_secs_f64());
     Ok(())
 }
 
