@@ -19,13 +19,14 @@ pub async fn start_host(capacity: usize, workers: usize) -> Result<Host> {
     Ok(Host::builder().config(config).start().await?)
 }
 
-/// Shuts down, and fails unless everything that was accepted succeeded.
+/// Shuts down, and fails unless everything that was accepted succeeded, or went back to its store.
 pub fn stop_host(host: Host) -> Stop {
     Box::pin(async move {
         let report = host.shutdown().await;
         ensure!(
             report.jobs.succeeded == report.jobs.accepted
-                && report.deliveries.succeeded == report.deliveries.accepted,
+                && report.deliveries.succeeded + report.deliveries.never_started
+                    == report.deliveries.accepted,
             "not all work succeeded: {report:?}"
         );
         Ok(())
