@@ -36,6 +36,11 @@ pub(super) fn read(line: &str) -> LogLine<'_> {
     if line.contains('\n') && !line.starts_with('{') {
         return LogLine::Other;
     }
+    if line.contains('\r') && line.contains(FAILURE_TARGET) && !line.starts_with('{') {
+        let why = "a carriage return stands inside the line; if that is how the log's lines end, \
+            convert them first, with `tr '\\r' '\\n'`";
+        return LogLine::Refused(why.to_owned());
+    }
     let read = if line.contains('\x1b') {
         read_plain(&without_colours(line)).into_owned()
     } else {

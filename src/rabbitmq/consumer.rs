@@ -356,6 +356,9 @@ async fn send_copy(shared: &Shared, copy: Outgoing) {
             Ok(Confirmed::Returned) => {
                 shared.tasks.failed(TASK, Severity::Warning, &failure("no queue takes it"));
             }
+            Err(error) if error.to_string().contains("ACCESS_REFUSED") => {
+                shared.tasks.failed(TASK, Severity::Problem, &error);
+            }
             Err(error) => shared.tasks.failed(TASK, Severity::Warning, &error),
         }
         sleep(backoff(failures)).await;

@@ -31,11 +31,14 @@ pub(super) struct Connections {
     pub(super) timeout: Duration,
     lock_timeout: Duration,
     /// The last one is used first, so that the others go idle. `None` once the store has closed.
-    idle: Arc<Mutex<Option<Vec<(Link, Instant)>>>>,
+    idle: Arc<Mutex<Option<Vec<IdleLink>>>>,
     /// SQLite's writers take turns here, in order, and not by polling its lock.
     writing: Arc<tokio::sync::Mutex<()>>,
     permits: Option<Arc<Semaphore>>,
 }
+
+/// With the time since which it has not been used.
+type IdleLink = (Link, Instant);
 
 struct Link {
     driver: Box<dyn Driver>,

@@ -70,12 +70,14 @@ fn table(parameter: usize, table: &Table<'_>) -> String {
 
 /// By the primary result code, which is the lowest byte of the extended one.
 fn classify(code: &str) -> Fault {
+    const PERM: u32 = 3;
     const BUSY: u32 = 5;
     const TOO_BIG: u32 = 18;
     const CONSTRAINT: u32 = 19;
     const MISMATCH: u32 = 20;
     const ERROR: u32 = 1;
     match code.parse::<u32>().map(|code| code & 0xff) {
+        Ok(PERM) => Fault::Denied,
         Ok(BUSY) => Fault::Busy,
         Ok(ERROR | TOO_BIG | CONSTRAINT | MISMATCH) => Fault::Refused,
         _ => Fault::Unavailable,

@@ -81,6 +81,7 @@ async fn the_keyboard_is_enough() {
     shop.mend();
     let browser = sign_in(&shop).await;
 
+    browser.sees("[data-key=ship] button", "Pause").await;
     browser.press(&format!("jj{TAB}{TAB}{ENTER}"));
     browser.sees("[data-key=ship] button:focus", "Resume").await;
     browser.press(ENTER);

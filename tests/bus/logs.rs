@@ -145,6 +145,13 @@ fn a_format_that_cannot_tell_gives_nothing_and_says_so() {
 }
 
 #[test]
+fn lines_that_end_in_a_carriage_return_alone_are_not_read_as_one() {
+    let log = log_in!("hello", compact()).replace('\n', "\r");
+    assert_eq!(payloads(&log), [""; 0]);
+    assert_mentions(refusals(&log), &["carriage return"]);
+}
+
+#[test]
 fn the_log_set_up_lets_no_text_start_a_line_or_bear_our_target() {
     let role = || {
         Config::default().log.init().unwrap();

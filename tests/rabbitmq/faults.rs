@@ -11,7 +11,8 @@ use sidework::{Context, ErrorKind, Handle, Settings};
 use crate::easynetq::ERROR_TYPE;
 use crate::site::{SITE_VARIABLE, Site, dead_letters, eventually, failing, publish, sorted, stuck};
 use crate::support::{
-    Child, Chunk, Gate, Logs, Number, Proxy, Seen, Treatment, assert_mentions, block_on, ms, until,
+    Child, Chunk, Gate, Logs, Number, Proxy, Seen, Treatment, assert_counts, assert_mentions,
+    block_on, ms, until,
 };
 
 /// The size, class and method of a `basic.ack` frame. Its delivery tag follows.
