@@ -111,8 +111,10 @@ fn read_text(text: &str) -> LogLine<'_> {
         words.split_whitespace().filter(|word| !word.starts_with("ThreadId(")).count() <= 1
     };
     let has_fields = head.contains('{');
+    let head = without_place(head);
     let last_word = head.rsplit(' ').next().unwrap_or_default();
-    let after_target = rest.strip_prefix(FAILURE_TARGET).and_then(|rest| rest.strip_prefix(": "));
+    let after_target = rest.split_once(": ").filter(|(it, _)| without_place(it) == FAILURE_TARGET);
+    let after_target = after_target.map(|(_, message)| message);
     let message = match (head.strip_suffix(FAILURE_TARGET), after_target) {
         (Some(thread), _) if last_word == FAILURE_TARGET && is_thread(thread) => rest,
         // A lone name could as well be another target, whose message is all users' text.
@@ -143,6 +145,14 @@ fn read_text(text: &str) -> LogLine<'_> {
         return cannot_tell();
     }
     LogLine::Record(Cow::Borrowed(&message[..end]))
+}
+
+/// The compact format joins the file and the line to the target, each with a colon.
+fn without_place(target: &str) -> &str {
+    let is_line = |(_, line): &(&str, &str)| line.parse::<u32>().is_ok();
+    let target = target.rsplit_once(':').filter(is_line).map_or(target, |(start, _)| start);
+    let is_file = |(_, file): &(&str, &str)| file.ends_with(".rs");
+    target.rsplit_once(':').filter(is_file).map_or(target, |(start, _)| start)
 }
 
 /// Splits at the first `: ` that is not among a span's fields.

@@ -194,8 +194,9 @@ impl<'a> Insert<'a> {
         let Dialect { now, durable, .. } = driver.dialect();
         let sql = format!(
             "INSERT INTO {}sidework_dead_letters
-                 (failed_at, attempts, error_group, error, event, event_id, published_at, priority, due_at, key, payload)
-             SELECT {now}, 0, 'no subscriber', 'no subscriber', r.event, r.event_id, r.published_at,
+                 (failed_at, stored_at, attempts, error_group, error, event, event_id, published_at, priority,
+                  due_at, key, payload)
+             SELECT {now}, {now}, 0, 'no subscriber', 'no subscriber', r.event, r.event_id, r.published_at,
                     r.priority, coalesce(r.due_at, {now} + r.delay), r.key, r.payload
              FROM {} WHERE {durable}",
             self.prefix,

@@ -185,8 +185,8 @@ impl Shared {
                      (subscriber, lane, priority, turn, stored_at, due_at, key, event_id, published_at, payload)
                  SELECT s.id, CASE WHEN l.due_at IS NOT NULL THEN {} WHEN l.key IS NOT NULL THEN {} ELSE l.priority END,
                         l.priority, CASE WHEN l.key IS NOT NULL AND l.due_at IS NULL THEN {AWAITS_KEY} END,
-                        CASE WHEN l.key IS NOT NULL THEN l.published_at END, l.due_at, l.key, l.event_id,
-                        l.published_at, l.payload
+                        CASE WHEN l.key IS NOT NULL THEN coalesce(l.stored_at, l.published_at) END,
+                        l.due_at, l.key, l.event_id, l.published_at, l.payload
                  FROM sidework_dead_letters l CROSS JOIN sidework_subscribers s
                  WHERE l.id {listed} AND {heard} ORDER BY l.id",
                 Lane::Deferred,

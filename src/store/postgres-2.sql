@@ -22,7 +22,7 @@ CREATE INDEX sidework_deliveries_delayed
     ON sidework_deliveries (subscriber, key, coalesce(fell_due_at, due_at), id)
     WHERE key IS NOT NULL AND coalesce(turn, 1) = 1 AND coalesce(fell_due_at, due_at) IS NOT NULL;
 
-ALTER TABLE sidework_dead_letters ADD due_at bigint;
+ALTER TABLE sidework_dead_letters ADD stored_at bigint, ADD due_at bigint;
 
 -- It runs with its owner's rights, so a role that publishes through the view needs no other. It
 -- sends no NOTIFY, whose lock would make all of the server's notifying commits take turns.

@@ -100,13 +100,13 @@ impl Rows {
         // A delay is kept for the replay. The wait before a retry is not.
         let sql = format!(
             "INSERT INTO sidework_dead_letters (failed_at, published_at, attempts, event_id, priority,
-                 event, subscriber, error_group, error, due_at, key, payload)
+                 event, subscriber, error_group, error, due_at, stored_at, key, payload)
              SELECT {now}, published_at, coalesce(m.new_attempts, attempts), event_id, priority,
                     (SELECT event FROM sidework_subscribers s WHERE s.id = d.subscriber),
                     (SELECT name FROM sidework_subscribers s WHERE s.id = d.subscriber),
                     m.error_group, m.error,
                     CASE WHEN attempts = 0 AND crashes = 0 THEN coalesce(nullif(fell_due_at, 0), due_at) END,
-                    key, payload
+                    stored_at, key, payload
              FROM {} CROSS JOIN sidework_deliveries d WHERE d.{row} = m.found AND owner = $1 {for_update}",
             self.located(session.dialect, &table)
         );

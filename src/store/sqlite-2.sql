@@ -21,6 +21,7 @@ CREATE INDEX sidework_deliveries_delayed
     ON sidework_deliveries (subscriber, key, coalesce(fell_due_at, due_at))
     WHERE key IS NOT NULL AND coalesce(turn, 1) = 1 AND coalesce(fell_due_at, due_at) IS NOT NULL;
 
+ALTER TABLE sidework_dead_letters ADD stored_at INTEGER;
 ALTER TABLE sidework_dead_letters ADD due_at INTEGER;
 
 INSERT INTO sidework_schema (version, oldest_client) VALUES (2, 2);

@@ -112,6 +112,7 @@ fn every_format_gives_our_records_and_no_users_text() {
         log_in!(&text, with_file(true).with_line_number(true).with_thread_ids(true)),
         log_in!(&text, compact()),
         log_in!(&text, compact().with_ansi(true).with_line_number(true)),
+        log_in!(&text, compact().with_file(true).with_line_number(true)),
         log_in!(&text, pretty()),
         log_in!(&text, pretty().with_ansi(true)),
         log_in!(&text, json()),
@@ -129,7 +130,8 @@ fn every_format_gives_our_records_and_no_users_text() {
             "Jan 02 03:04:05 web shop[17]: ",
         ] {
             let log: String = log.lines().map(|line| format!("{prefix}{line}\n")).collect();
-            assert_eq!(payloads(&log), expected, "{log}");
+            let taken = log.lines().filter(|line| !payloads(line).is_empty());
+            assert_eq!(payloads(&log), expected, "{:#?}", Vec::from_iter(taken));
         }
     }
 }

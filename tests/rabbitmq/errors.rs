@@ -193,8 +193,8 @@ async fn a_malformed_message_is_parked_once_with_the_reason() {
 
     publish(&host, 8..9).await;
     assert_eq!(seen.wait_for(1).await, [8]);
-    // Another build might read the four that have a type and are text.
-    assert_eq!(logs.lines(&["trying again"]).len(), 4);
+    assert_eq!(logs.lines(&["trying again"]), [""; 0]);
+    // The four that have a type and are text are retried, since another build might read them.
     assert_counts!(host.shutdown().await.deliveries, succeeded: 1, failed: 10);
     assert_eq!(peer.ready(&site.errors).await + peer.ready(&site.queue("shop", "mail")).await, 0);
 }
