@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::api::{Answer, Body, Refusal, Shared};
 use super::cache::Reading;
 use super::{Admin, timestamp};
-use crate::{Bus, Cursor, Error, ErrorGroup, EventId, FailureRecord, Filter};
+use crate::{Bus, Cursor, Error, ErrorGroup, EventId, FailureRecord, Filter, Replayed};
 
 const COUNTED_GROUPS: usize = 10_000;
 const SHOWN_GROUPS: usize = 100;
@@ -132,7 +132,8 @@ pub(super) async fn list(
             break None;
         }
     };
-    let mut page = json!({ "next": next });
+    let partial = admin.host.bus().unlisted_dead_letters().await? > 0;
+    let mut page = json!({ "next": next, "partial": partial });
     page["dead_letters"] = Value::Array(records);
     Ok(Json(page))
 }
@@ -188,26 +189,24 @@ pub(super) struct Bulk {
 }
 
 impl Bulk {
+    fn filter(&self) -> Filter {
+        match &self.filters[..] {
+            [only] => only.filter(),
+            several => Filter::any(several.iter().map(Search::filter)),
+        }
+    }
+
     /// Counted afresh, since someone is about to decide by it. `until` bounds what was counted.
     async fn count(&self, admin: &Admin) -> Answer {
         let (bus, now) = (admin.host.bus(), Cursor::from(SystemTime::now()));
-        let mut newest = None;
-        for search in &self.filters {
-            let first = bus.find_dead_letters(&search.filter(), 1).await?.pop();
-            newest = newest.max(first.map(|record| record.cursor));
-        }
+        let newest = bus.find_dead_letters(&self.filter(), 1).await?.pop().map(|it| it.cursor);
         // What a broker's listing does not reach may be newer than all that it does.
-        let mut partial = bus.unlisted_dead_letters().await? > 0;
+        let partial = bus.unlisted_dead_letters().await? > 0;
         let until = if partial { newest.max(Some(now)) } else { newest };
         // With no match, a bound that nothing can meet.
         let until = until.unwrap_or(Cursor::from(SystemTime::UNIX_EPOCH));
-        let mut matched = 0;
-        for search in &self.filters {
-            let bounded = search.filter().until(search.until.map_or(until, |own| own.min(until)));
-            let groups = Groups::count(bus.clone(), bounded).await?;
-            matched += groups.total();
-            partial |= groups.is_partial;
-        }
+        let groups = Groups::count(bus, self.filter().until(until)).await?;
+        let (matched, partial) = (groups.total(), partial || groups.is_partial);
         Ok(Json(json!({ "matched": matched, "partial": partial, "until": until.to_string() })))
     }
 }
@@ -218,12 +217,7 @@ pub(super) async fn replay(State(admin): Shared, body: Body<Bulk>) -> Answer {
         return bulk.count(&admin).await;
     }
     let replay = async move |host: crate::Handle| {
-        let (mut replayed, mut skipped) = (0, 0);
-        for search in &bulk.filters {
-            let done = host.bus().replay(&search.filter()).await?;
-            replayed += done.replayed;
-            skipped += done.skipped;
-        }
+        let Replayed { replayed, skipped } = host.bus().replay(&bulk.filter()).await?;
         Ok(json!({ "replayed": replayed, "skipped": skipped }))
     };
     admin.change(replay).await
@@ -235,11 +229,7 @@ pub(super) async fn discard(State(admin): Shared, body: Body<Bulk>) -> Answer {
         return bulk.count(&admin).await;
     }
     let discard = async move |host: crate::Handle| {
-        let mut discarded = 0;
-        for search in &bulk.filters {
-            discarded += host.bus().discard(&search.filter()).await?;
-        }
-        Ok(json!({ "discarded": discarded }))
+        Ok(json!({ "discarded": host.bus().discard(&bulk.filter()).await? }))
     };
     admin.change(discard).await
 }

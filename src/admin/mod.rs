@@ -19,6 +19,7 @@ mod page;
 mod prometheus;
 mod status;
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -78,6 +79,7 @@ fn assemble(host: Handle, api: Router<Arc<Admin>>) -> Router {
         host,
         backlogs: Cache::default(),
         groups: Cache::default(),
+        counts: Cache::default(),
         history: History::default(),
     });
     history::keep(&admin);
@@ -92,6 +94,7 @@ struct Admin {
     host: Handle,
     backlogs: Cache<(), Vec<Backlog>>,
     groups: Cache<Search, Groups>,
+    counts: Cache<(), BTreeMap<Option<String>, u64>>,
     history: History,
 }
 
@@ -107,6 +110,7 @@ impl Admin {
             let result = change.await;
             self.backlogs.clear();
             self.groups.clear();
+            self.counts.clear();
             result
         });
         Ok(axum::Json(task.await.map_err(api::Refusal::internal)??))

@@ -26,7 +26,7 @@ const STORED: [Metric<Stored, u64>; 4] = [
 ];
 
 pub(super) async fn get(State(admin): Shared) -> impl IntoResponse {
-    let status = admin.status().await;
+    let status = admin.brief_status().await;
     let mut text = Text::default();
     text.host(&status);
     text.local(&status.lines);

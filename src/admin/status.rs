@@ -6,11 +6,15 @@ use std::time::SystemTime;
 use axum::Json;
 use axum::extract::State;
 use serde::Serialize;
+use tokio::time::Instant;
 
 use super::api::Shared;
 use super::letters::Search;
 use super::{Admin, timestamp};
-use crate::{Backlog, Counts, Health, Stats, Timing};
+use crate::{Backlog, Counts, Error, Health, Stats, Timing};
+
+/// Dead letters by subscriber, and whether there may be more.
+type DeadCounts = (Vec<(Option<String>, u64)>, bool);
 
 #[derive(Serialize)]
 pub(super) struct Status {
@@ -75,21 +79,45 @@ pub(super) struct Stored {
 }
 
 pub(super) async fn get(State(admin): Shared) -> Json<Status> {
-    Json(admin.status().await)
+    let dead_letters = async {
+        let reading = admin.read_groups(Search::default()).await?;
+        let counts = reading.result.as_ref().map_err(Error::clone).map(|groups| {
+            let counts = groups.largest.iter().map(|group| (group.subscriber.clone(), group.count));
+            (counts.collect(), groups.is_partial)
+        });
+        Some((counts, reading.taken))
+    };
+    Json(admin.status(dead_letters).await)
 }
 
 impl Admin {
-    pub(super) async fn status(&self) -> Status {
+    /// For metrics, which are scraped all the time, and so must read no message of a broker.
+    pub(super) async fn brief_status(&self) -> Status {
+        let bus = self.host.bus();
+        let dead_letters = async {
+            let reading =
+                self.counts.get((), async move { bus.dead_letter_counts().await }).await?;
+            Some((
+                reading.result.clone().map(|it| (it.into_iter().collect(), false)),
+                reading.taken,
+            ))
+        };
+        self.status(dead_letters).await
+    }
+
+    async fn status(
+        &self,
+        dead_letters: impl Future<Output = Option<(Result<DeadCounts, Error>, Instant)>>,
+    ) -> Status {
         let host = self.host.clone();
-        let (backlogs, groups) = tokio::join!(
-            self.backlogs.get((), async move { host.backlogs().await }),
-            self.read_groups(Search::default()),
-        );
-        let ages = [backlogs.as_ref().map(|it| it.taken), groups.as_ref().map(|it| it.taken)];
+        let (backlogs, dead) =
+            tokio::join!(self.backlogs.get((), async move { host.backlogs().await }), dead_letters);
+        let ages = [backlogs.as_ref().map(|it| it.taken), dead.as_ref().map(|(_, taken)| *taken)];
         let backlogs = backlogs.as_ref().map(|reading| reading.result.as_ref()).transpose();
-        let groups = groups.as_ref().map(|reading| reading.result.as_ref()).transpose();
-        let store_error = backlogs.err().or(groups.err()).map(ToString::to_string);
-        let (backlogs, groups) = (backlogs.ok().flatten(), groups.ok().flatten());
+        let dead = dead.map(|(counts, _)| counts).transpose();
+        let store_error = backlogs.err().or(dead.as_ref().err()).map(ToString::to_string);
+        let (backlogs, (dead, is_partial)) =
+            (backlogs.ok().flatten(), dead.ok().flatten().unwrap_or_default());
 
         let stats = self.host.stats();
         let mut lines = Lines::default();
@@ -99,9 +127,9 @@ impl Admin {
             lines.named(&name).set_schedule(schedule.to_string(), Some(next));
         }
         backlogs.into_iter().flatten().for_each(|backlog| lines.add_stored(backlog));
-        for group in groups.into_iter().flat_map(|groups| &groups.largest) {
-            if let Some(line) = group.subscriber.as_ref().and_then(|name| lines.0.get_mut(name)) {
-                line.dead_letters += group.count;
+        for (subscriber, count) in &dead {
+            if let Some(line) = subscriber.as_ref().and_then(|name| lines.0.get_mut(name)) {
+                line.dead_letters += count;
             }
         }
 
@@ -114,8 +142,8 @@ impl Admin {
             warnings,
             store_error,
             age_seconds: oldest.map_or(0.0, |taken| taken.elapsed().as_secs_f64()),
-            dead_letters: groups.map_or(0, |groups| groups.total()),
-            dead_letters_partial: groups.is_some_and(|groups| groups.is_partial),
+            dead_letters: dead.iter().map(|(_, count)| count).sum(),
+            dead_letters_partial: is_partial,
             unheard_events: stats.unheard_events,
             evicted_dead_letters: stats.evicted_dead_letters,
             lines: lines.0.into_values().collect(),

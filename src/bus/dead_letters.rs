@@ -1,6 +1,7 @@
 //! Listing, replaying and discarding dead letters, wherever they are kept.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -101,8 +102,28 @@ impl Bus {
         Ok(groups)
     }
 
+    /// How many dead letters each subscriber has. It reads no message, so it suits metrics and alerts.
+    ///
+    /// Under `None` are the events that had no subscriber, and all that RabbitMQ's error queue holds.
+    ///
+    /// # Errors
+    ///
+    /// If the store or broker fails.
+    pub async fn dead_letter_counts(&self) -> Result<BTreeMap<Option<String>, u64>, Error> {
+        let in_memory = self.routes.letters.groups(&Filter::all()).into_iter();
+        let mut parts: Vec<_> = in_memory.map(|group| (group.subscriber, group.count)).collect();
+        for store in self.routes.remotes() {
+            parts.extend(store.dead_letter_counts().await?);
+        }
+        let mut counts = BTreeMap::new();
+        for (subscriber, count) in parts {
+            *counts.entry(subscriber).or_default() += count;
+        }
+        Ok(counts)
+    }
+
     /// How many dead letters lie beyond the reach of listing and counting, which read only the first
-    /// 10,000 messages of RabbitMQ's error queue. Replaying and discarding do reach them.
+    /// 100,000 messages of RabbitMQ's error queue. Replaying and discarding do reach them.
     ///
     /// # Errors
     ///

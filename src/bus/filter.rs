@@ -21,12 +21,19 @@ pub struct Filter {
     pub(crate) until: Option<Cursor>,
     pub(crate) at: Option<Cursor>,
     pub(crate) page_bytes: Option<usize>,
+    pub(crate) any: Option<Vec<Filter>>,
 }
 
 impl Filter {
     /// Every dead letter.
     pub fn all() -> Self {
         Self::default()
+    }
+
+    /// Those that any of these filters picks, such as a selection of single records. On RabbitMQ
+    /// that takes one pass over the error queue, where each filter alone would take one.
+    pub fn any(filters: impl IntoIterator<Item = Self>) -> Self {
+        Self { any: Some(filters.into_iter().collect()), ..Self::default() }
     }
 
     /// Those of this subscriber.
@@ -69,7 +76,7 @@ impl Filter {
     /// leaves alone what has failed since.
     #[must_use]
     pub fn until(self, cursor: Cursor) -> Self {
-        Self { until: Some(cursor), ..self }
+        Self { until: Some(self.until.map_or(cursor, |until| until.min(cursor))), ..self }
     }
 
     /// The one record with this cursor. An id and a subscriber can match several.
@@ -98,6 +105,7 @@ impl Filter {
             && self.event.as_ref().is_none_or(|event| *event == record.event)
             && self.error.as_ref().is_none_or(|error| *error == error_group(&record.error))
             && self.text.as_ref().is_none_or(contains)
+            && self.any.as_ref().is_none_or(|any| any.iter().any(|each| each.matches(record)))
     }
 }
 

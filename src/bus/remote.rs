@@ -96,6 +96,8 @@ pub(crate) trait Store: Any + Send + Sync {
     async fn unlisted_dead_letters(&self) -> Result<u64, Error> {
         Ok(0)
     }
+    /// By subscriber, as far as that is known without reading any.
+    async fn dead_letter_counts(&self) -> Result<Vec<(Option<String>, u64)>, Error>;
     async fn replay(&self, filter: &Filter) -> Result<Replayed, Error>;
     async fn discard(&self, filter: &Filter) -> Result<u64, Error>;
 

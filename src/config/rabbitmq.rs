@@ -15,7 +15,8 @@ use crate::error::{Error, ErrorKind};
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 #[non_exhaustive]
 pub struct RabbitMqConfig {
-    /// `amqp://…`, or `amqps://…` for TLS.
+    /// `amqp://…`, or `amqps://…` for TLS. For a cluster, commas separate its hosts, or whole URLs.
+    #[serde(deserialize_with = "values::some_joined")]
     pub url: Option<String>,
     /// Required with `url`, and part of every queue's name. Processes of one service share its
     /// deliveries; each service gets its own.
@@ -23,7 +24,7 @@ pub struct RabbitMqConfig {
     /// Whether this process takes deliveries from the service's shared queues. Default: true.
     #[serde(deserialize_with = "values::flag")]
     pub consume: bool,
-    /// The type of subscribers' queues, and of those that hold retries. Default: classic.
+    /// The type of the service's queues. Default: classic.
     pub queue_type: QueueType,
     /// Where failures go. Default: EasyNetQ's, `EasyNetQ_Default_Error_Queue`.
     pub error_queue: String,
@@ -35,11 +36,12 @@ pub struct RabbitMqConfig {
 }
 
 /// The kind of a RabbitMQ queue.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(try_from = "String")]
 #[non_exhaustive]
 pub enum QueueType {
-    /// On one node.
+    /// On one node. A subscriber's queue is declared with no type, as in EasyNetQ, so a virtual
+    /// host with another default type has its way.
     #[default]
     Classic,
     /// Replicated across a cluster.

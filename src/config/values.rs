@@ -71,3 +71,14 @@ pub(super) fn some_list<'de, D: Deserializer<'de>>(
             .map_err(|_| Error::custom("expected a list of strings")),
     }
 }
+
+/// A string, or a list of them to be joined by commas.
+pub(super) fn some_joined<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    match Value::deserialize(input)? {
+        Value::Null => Ok(None),
+        Value::String(text) => Ok(Some(text)),
+        list => Vec::<String>::deserialize(list)
+            .map(|items| Some(items.join(",")))
+            .map_err(|_| Error::custom("expected a string, or a list of strings")),
+    }
+}

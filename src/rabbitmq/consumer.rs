@@ -4,6 +4,7 @@
 //! retry or error copy. So at every moment it is in at least one queue.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -12,57 +13,31 @@ use futures_util::{FutureExt, StreamExt};
 use lapin::options::{BasicCancelOptions, BasicConsumeOptions, BasicQosOptions};
 use lapin::types::FieldTable;
 use lapin::{Channel, Consumer};
-use parking_lot::Mutex;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
 use tokio::time::{Instant, sleep};
 
 use super::acks::Acks;
+use super::copies::MessageCopy;
+use super::crashes::MARKS_TO_GIVE_UP;
+use super::feed::{Feed, Lent, Settled};
 use super::link::backoff;
-use super::parked::{Origin, Parked};
+use super::parked::Parked;
 use super::prefetch::Prefetch;
-use super::sender::{Confirmed, Outgoing};
-use super::topology::{self, Subscription};
-use super::wire::{self, Letter};
+use super::queues::is_near_return_limit;
+use super::redeliveries::{Judgement, Redeliveries};
+use super::wire::Letter;
 use super::{Shared, failure};
-use crate::bus::{AnyEvent, Delivery, EventType, Micros, Parcel, Payload, SubscriberLine, Verdict};
+use crate::bus::Verdict;
 use crate::error::Error;
-use crate::health::Severity;
-use crate::queue::line::{Control, Entry};
+use crate::queue::line::Priority;
 use crate::work::{Failure, JobError, Outcome};
 
-/// How soon a pause in another replica takes hold here.
-const POLL_EVERY: Duration = Duration::from_secs(1);
-/// Nothing tells a consumer that its exchange or a binding was deleted.
-const DECLARE_EVERY: Duration = Duration::from_secs(10);
+/// How often a consumer with nothing to do reviews its prefetch, and whether it is stalled.
+const REVIEW_EVERY: Duration = Duration::from_secs(1);
 /// How long an acknowledgement may wait for others. Each one that is sent costs the broker as much
 /// as one for many.
 const ACK_WITHIN: Duration = Duration::from_millis(2);
 const LARGEST_BATCH: usize = 256;
-
-pub(super) struct Feed {
-    pub(super) line: SubscriberLine,
-    pub(super) subscription: Subscription,
-    pub(super) problem: Mutex<Option<String>>,
-    /// Asks for the pause marker to be read now.
-    poll_now: Notify,
-    /// How often this process has changed the marker. Held while the line is paused or resumed.
-    pause_changes: Mutex<u64>,
-}
-
-impl Feed {
-    pub(super) fn new(line: SubscriberLine, subscription: Subscription) -> Self {
-        let (problem, poll_now, pause_changes) = Default::default();
-        Self { line, subscription, problem, poll_now, pause_changes }
-    }
-
-    /// Follows a change that this process has made to the pause marker.
-    pub(super) fn set_paused(&self, paused: bool) {
-        let mut changes = self.pause_changes.lock();
-        *changes += 1;
-        self.line.set_paused(paused);
-        self.poll_now.notify_one();
-    }
-}
 
 pub(super) async fn run(shared: Arc<Shared>, feed: Arc<Feed>) {
     let mut failures = 0;
@@ -72,10 +47,14 @@ pub(super) async fn run(shared: Arc<Shared>, feed: Arc<Feed>) {
             return;
         };
         let ended = match opened {
-            Ok(session) => {
+            Ok(mut session) => {
                 failures = 0;
                 *feed.problem.lock() = None;
-                session.serve().await.map_err(failure)
+                let ended = session.serve().await;
+                let is_timeout = |error: &Error| error.to_string().contains("acknowledgement");
+                session.redeliveries.channel_lost(ended.as_ref().is_err_and(is_timeout));
+                feed.is_stalled.store(false, Ordering::Relaxed);
+                ended
             }
             Err(error) => Err(error),
         };
@@ -97,32 +76,6 @@ pub(super) async fn run(shared: Arc<Shared>, feed: Arc<Feed>) {
     }
 }
 
-/// A message in a line.
-struct Lent {
-    tag: u64,
-    letter: Letter,
-    results: mpsc::UnboundedSender<Settled>,
-}
-
-/// The letter comes along if a copy must be made of it.
-type Settled = (u64, Verdict, Option<Box<Letter>>);
-
-impl Parcel for Lent {
-    fn decode(&self, event: &EventType) -> Result<AnyEvent, Error> {
-        (event.decode)(wire::payload_of(&self.letter.body))
-    }
-
-    fn settle(&self, verdict: Verdict) {
-        let needs_copy = matches!(verdict, Verdict::Retry { .. } | Verdict::Dead { .. });
-        // If the channel is gone, the broker delivers the message again.
-        let _ = self.results.send((
-            self.tag,
-            verdict,
-            needs_copy.then(|| Box::new(self.letter.clone())),
-        ));
-    }
-}
-
 struct Session<'a> {
     shared: &'a Shared,
     feed: &'a Feed,
@@ -130,20 +83,22 @@ struct Session<'a> {
     /// With the prefetch that it was started with.
     consumer: Option<(Consumer, u16)>,
     prefetch: Prefetch,
-    paused: bool,
+    paused: watch::Receiver<Option<bool>>,
     acks: Acks,
     /// Bounded by the prefetch.
     results: mpsc::UnboundedSender<Settled>,
     settled: mpsc::UnboundedReceiver<Settled>,
     /// Each gives its message's tag once its copy is confirmed.
     copies: FuturesUnordered<BoxFuture<'a, u64>>,
-    declared_at: Instant,
+    /// When a copy was last confirmed, or there was none to wait for.
+    copied_at: Instant,
+    redeliveries: Redeliveries<'a>,
 }
 
 impl<'a> Session<'a> {
     async fn open(shared: &'a Shared, feed: &'a Feed) -> Result<Self, Error> {
         let channel = shared.consuming.channel().await?;
-        shared.consuming.in_time(feed.subscription.declare(&channel)).await?;
+        feed.subscription.declare(&shared.consuming, &channel).await?;
         let (results, settled) = mpsc::unbounded_channel();
         let mut session = Self {
             shared,
@@ -151,80 +106,89 @@ impl<'a> Session<'a> {
             channel,
             consumer: None,
             prefetch: Prefetch::new(feed.line.policy.concurrency),
-            paused: false,
+            paused: feed.paused.subscribe(),
             acks: Acks::default(),
             results,
             settled,
             copies: FuturesUnordered::new(),
-            declared_at: Instant::now(),
+            copied_at: Instant::now(),
+            redeliveries: Redeliveries::new(shared),
         };
+        feed.poll_now.notify_one();
+        let _ = session.paused.wait_for(Option::is_some).await;
         // Part of opening, so that a broker which refuses the consumer is retried with backoff.
-        shared.consuming.in_time(session.poll()).await?;
         shared.consuming.in_time(session.adjust()).await?;
         Ok(session)
     }
 
     /// Returns `Ok` only at shutdown.
-    async fn serve(mut self) -> lapin::Result<()> {
-        let Shared { stopping, closing, .. } = self.shared;
+    async fn serve(&mut self) -> Result<(), Error> {
+        let Shared { stopping, closing, crashes, .. } = self.shared;
         let mut stopped = std::pin::pin!(stopping.cancelled().fuse());
         let mut closed = std::pin::pin!(closing.cancelled());
-        let mut next_poll = std::pin::pin!(sleep(POLL_EVERY));
+        let mut next_review = std::pin::pin!(sleep(REVIEW_EVERY));
+        let next_turn = || Arc::clone(&crashes.suspect).acquire_owned();
+        let (mut suspects_turn, mut were_suspects) = (std::pin::pin!(next_turn()), false);
         let mut results = Vec::new();
         let (mut acks_due, mut are_acks_waiting) = (std::pin::pin!(sleep(ACK_WITHIN)), false);
         loop {
             if self.acks.unsent() >= usize::from(self.prefetch.count() / 4).max(1) {
-                self.acks.send(&self.channel).await?;
+                self.send_acks().await?;
             }
-            self.adjust().await?;
+            self.adjust().await.map_err(failure)?;
             let were_waiting = std::mem::replace(&mut are_acks_waiting, self.acks.unsent() > 0);
             if are_acks_waiting && !were_waiting {
                 acks_due.as_mut().reset(Instant::now() + ACK_WITHIN);
             }
+            if !self.redeliveries.has_suspects() && were_suspects {
+                // A place in the semaphore's line that is not polled would keep the permit.
+                suspects_turn.set(next_turn());
+            }
+            were_suspects = self.redeliveries.has_suspects();
             tokio::select! {
                 biased;
                 () = &mut closed => return self.close().await,
                 () = &mut stopped => {}
-                () = &mut acks_due, if are_acks_waiting => self.acks.send(&self.channel).await?,
-                () = self.feed.poll_now.notified() => self.poll().await?,
-                () = &mut next_poll => {
-                    self.poll().await?;
-                    next_poll.as_mut().reset(Instant::now() + POLL_EVERY);
+                () = &mut acks_due, if are_acks_waiting => self.send_acks().await?,
+                _ = self.paused.changed() => {}
+                () = &mut next_review => {
+                    let is_stalled = self.copies.len() >= self.prefetch.count().into()
+                        && self.copied_at.elapsed() > REVIEW_EVERY;
+                    self.feed.is_stalled.store(is_stalled, Ordering::Relaxed);
+                    next_review.as_mut().reset(Instant::now() + REVIEW_EVERY);
                 }
                 _ = self.settled.recv_many(&mut results, usize::MAX) => {
                     results.drain(..).for_each(|settled| self.settle(settled));
                 }
-                Some(tag) = self.copies.next() => self.acks.done(tag),
+                Some(tag) = self.copies.next() => {
+                    self.copied_at = Instant::now();
+                    self.acks.done(tag);
+                }
+                Ok(permit) = &mut suspects_turn, if self.redeliveries.has_suspects() => {
+                    suspects_turn.set(next_turn());
+                    self.start_suspect(permit).await?;
+                }
                 delivery = next_of(&mut self.consumer) => self.receive(delivery).await?,
             }
         }
     }
 
-    async fn poll(&mut self) -> lapin::Result<()> {
-        if self.declared_at.elapsed() >= DECLARE_EVERY {
-            self.declare().await?;
-        }
-        let marker = topology::pause_marker(&self.shared.config, &self.feed.line.name);
-        let changes_before = *self.feed.pause_changes.lock();
-        self.paused = topology::is_paused(&self.channel, &marker).await?;
-        // An answer from before a change must not undo it. Another poll follows.
-        let changes = self.feed.pause_changes.lock();
-        if *changes == changes_before {
-            self.feed.line.set_paused(self.paused);
-        }
-        Ok(())
+    async fn send_acks(&mut self) -> Result<(), Error> {
+        self.redeliveries.unmark_returned().await;
+        self.acks.send(&self.channel).await.map_err(failure)
     }
 
-    async fn declare(&mut self) -> lapin::Result<()> {
-        self.declared_at = Instant::now();
-        self.feed.subscription.declare(&self.channel).await
+    /// The broker has ended the consumer: its queue was deleted or is down, or the channel is closed.
+    async fn declare_again(&mut self) -> Result<(), Error> {
+        self.consumer = None;
+        self.feed.subscription.declare(&self.shared.consuming, &self.channel).await
     }
 
     /// Starts, stops or restarts the consumer. The prefetch of a running one cannot be changed.
     async fn adjust(&mut self) -> lapin::Result<()> {
         self.prefetch.review();
-        let wanted =
-            (!self.paused && !self.shared.stopping.is_cancelled()).then(|| self.prefetch.count());
+        let is_on = *self.paused.borrow() == Some(false) && !self.shared.stopping.is_cancelled();
+        let wanted = is_on.then(|| self.prefetch.count());
         if let Some((mut consumer, prefetch)) =
             self.consumer.take_if(|(_, prefetch)| Some(*prefetch) != wanted)
         {
@@ -234,9 +198,10 @@ impl<'a> Session<'a> {
             while let Some(delivery) = consumer.next().await {
                 rest.push(delivery?);
             }
-            self.lend(rest);
+            self.lend(rest, wanted.is_some()).await;
             if wanted < Some(prefetch) {
                 self.feed.line.return_waiting();
+                self.redeliveries.release_suspects().for_each(|tag| self.acks.give_back(tag));
             }
         }
         if let (None, Some(prefetch)) = (&self.consumer, wanted) {
@@ -254,75 +219,112 @@ impl<'a> Session<'a> {
     async fn receive(
         &mut self,
         first: Option<lapin::Result<lapin::message::Delivery>>,
-    ) -> lapin::Result<()> {
+    ) -> Result<(), Error> {
         let (Some(first), Some((consumer, _))) = (first, &mut self.consumer) else {
-            // The broker ended the consumer: its queue was deleted, or the channel is closed and this fails.
-            self.consumer = None;
-            return self.declare().await;
+            return self.declare_again().await;
         };
         let ready = std::iter::from_fn(|| consumer.next().now_or_never().flatten());
         let batch =
-            std::iter::once(first).chain(ready).take(LARGEST_BATCH).collect::<Result<_, _>>()?;
-        self.lend(batch);
+            std::iter::once(first).chain(ready).take(LARGEST_BATCH).collect::<Result<_, _>>();
+        self.lend(batch.map_err(failure)?, true).await;
         Ok(())
     }
 
-    fn lend(&mut self, deliveries: Vec<lapin::message::Delivery>) {
-        let mut entries = Vec::with_capacity(deliveries.len());
+    /// Unless they are to run, they are about to be returned, and need no marks.
+    async fn lend(&mut self, deliveries: Vec<lapin::message::Delivery>, are_to_run: bool) {
+        let Feed { line, subscription, .. } = self.feed;
+        // A queue that dies with its process brings nothing back after a crash.
+        let counts_crashes = are_to_run && !subscription.every_replica;
+        let (mut messages, mut redelivered) = (Vec::with_capacity(deliveries.len()), Vec::new());
         for delivery in deliveries {
-            let tag = delivery.delivery_tag;
+            let (tag, is_redelivered) = (delivery.delivery_tag, delivery.redelivered);
             self.acks.open(tag);
             self.prefetch.note_body(delivery.data.len());
             let (letter, defect) = Letter::received(delivery);
-            let (id, attempts) = (letter.id, letter.failed_attempts());
-            let published_at = letter.published_at().unwrap_or_else(Micros::now);
-            let payload =
-                Payload::Remote(Arc::new(Lent { tag, letter, results: self.results.clone() }));
-            let mut entry = Entry::new(Delivery { id, published_at, payload }, None, None);
-            entry.attempts = attempts;
-            match defect {
-                None => entries.push(entry),
-                Some(defect) => {
-                    let failure = Failure::error(JobError::permanent(defect));
-                    self.feed.line.settle_unstarted(entry, &Outcome::Failed(failure));
+            if defect.is_none() && is_redelivered && is_near_return_limit(&letter.properties) {
+                let copy = letter.to_queue(subscription.queue(), letter.failed_attempts());
+                self.copy(tag, MessageCopy::Queued(copy));
+                continue;
+            }
+            let message = Lent::new(tag, letter, self.results.clone());
+            if let Some(defect) = defect {
+                self.give_up(message, defect.to_owned());
+                continue;
+            }
+            redelivered.extend((is_redelivered && counts_crashes).then(|| Arc::clone(&message)));
+            messages.push(message);
+        }
+        let judgements = self.redeliveries.judge(&line.name, redelivered).await;
+        let mut entries = Vec::with_capacity(messages.len());
+        for message in messages {
+            match judgements.get(&message.tag) {
+                None | Some(Judgement::Run) => entries.push(message.into_entry(Priority::Normal)),
+                Some(Judgement::Wait) => {}
+                Some(Judgement::GiveUp) => {
+                    let cause = format!(
+                        "its process crashed, or the broker's consumer timeout passed, at least \
+                         {MARKS_TO_GIVE_UP} times while it ran"
+                    );
+                    self.give_up(message, cause);
                 }
             }
         }
-        self.feed.line.adopt(entries);
+        line.adopt(entries);
+    }
+
+    fn give_up(&self, message: Arc<Lent>, cause: String) {
+        let failure = Outcome::Failed(Failure::error(JobError::permanent(cause)));
+        self.feed.line.settle_unstarted(message.into_entry(Priority::Normal), &failure);
+    }
+
+    async fn start_suspect(&mut self, permit: OwnedSemaphorePermit) -> Result<(), Error> {
+        // First, or a crash would make what has finished run again.
+        self.send_acks().await?;
+        let suspect = self.redeliveries.next_suspect(permit).await;
+        self.feed.line.adopt(Vec::from_iter(suspect.map(|it| it.into_entry(Priority::High))));
+        Ok(())
     }
 
     fn settle(&mut self, (tag, verdict, letter): Settled) {
         let subscription = &self.feed.subscription;
-        let copy = match (verdict, letter) {
+        self.redeliveries.settled(tag, verdict == Verdict::Return);
+        match (verdict, letter) {
             (Verdict::Done, _) => {
                 self.prefetch.note_ended();
-                return self.acks.done(tag);
+                self.acks.done(tag);
             }
             (Verdict::Retry { attempts, delay }, Some(letter)) => {
-                letter.to_queue(subscription.queue(), attempts, delay)
+                self.copy(tag, MessageCopy::Queued(letter.to_retry(subscription, attempts, delay)));
             }
             (Verdict::Dead { attempts, error }, Some(letter)) => {
-                let binding = &subscription.binding;
+                let (binding, exchange) = (&subscription.binding, &subscription.route.exchange);
                 let origin =
                     self.shared.origin(&binding.event, Some(&binding.subscriber), attempts);
-                park(*letter, &subscription.route.exchange, &binding.queue, error, origin)
+                let parked = Parked::new(*letter, exchange, &binding.queue, error, origin);
+                self.copy(tag, MessageCopy::Parked(parked));
             }
-            _ => return self.acks.give_back(tag),
-        };
-        self.copies.push(send_copy(self.shared, copy).map(move |()| tag).boxed());
+            _ => self.acks.give_back(tag),
+        }
     }
 
-    async fn close(mut self) -> lapin::Result<()> {
-        self.adjust().await?;
+    fn copy(&mut self, tag: u64, copy: MessageCopy) {
+        if self.copies.is_empty() {
+            self.copied_at = Instant::now();
+        }
+        self.copies.push(self.shared.store_copy(copy).map(move |()| tag).boxed());
+    }
+
+    async fn close(&mut self) -> Result<(), Error> {
+        self.adjust().await.map_err(failure)?;
         while let Ok(settled) = self.settled.try_recv() {
             self.settle(settled);
         }
-        self.acks.send(&self.channel).await?;
+        self.send_acks().await?;
         while let Some(tag) = self.copies.next().await {
             self.acks.done(tag);
-            self.acks.send(&self.channel).await?;
+            self.send_acks().await?;
         }
-        self.channel.close(200, "shutting down".into()).await
+        self.channel.close(200, "shutting down".into()).await.map_err(failure)
     }
 }
 
@@ -332,35 +334,5 @@ async fn next_of(
     match consumer {
         Some((consumer, _)) => consumer.next().await,
         None => std::future::pending().await,
-    }
-}
-
-pub(super) fn park(
-    letter: Letter,
-    exchange: &str,
-    queue: &str,
-    error: String,
-    origin: Origin,
-) -> Outgoing {
-    let (exchange, queue) = (exchange.to_owned(), queue.to_owned());
-    Parked { letter, exchange, queue, error, failed_at: Micros::now(), origin: Some(origin) }
-        .to_outgoing()
-}
-
-/// Tries until it succeeds. The original stays unacknowledged meanwhile.
-async fn send_copy(shared: &Shared, copy: Outgoing) {
-    const TASK: &str = "store a retry or an error";
-    for failures in 1_u32.. {
-        match shared.copies.send(copy.clone()).await {
-            Ok(Confirmed::Queued) => return shared.tasks.succeeded(TASK),
-            Ok(Confirmed::Returned) => {
-                shared.tasks.failed(TASK, Severity::Warning, &failure("no queue takes it"));
-            }
-            Err(error) if error.to_string().contains("ACCESS_REFUSED") => {
-                shared.tasks.failed(TASK, Severity::Problem, &error);
-            }
-            Err(error) => shared.tasks.failed(TASK, Severity::Warning, &error),
-        }
-        sleep(backoff(failures)).await;
     }
 }

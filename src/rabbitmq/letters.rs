@@ -1,141 +1,103 @@
-//! Dead letters in the error queue, which other services share.
-//!
-//! AMQP can only read a queue by taking from it. A scan holds the messages unacknowledged, and
-//! closing its channel puts those that it did not acknowledge back in their places.
+//! Dead letters: in the error queue, which other services share, and in the service's own.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
-use lapin::Channel;
-use lapin::options::{BasicAckOptions, BasicGetOptions};
 use lapin::types::ShortString;
-use tokio::sync::MutexGuard;
 
 use super::parked::Parked;
+use super::scan::{Held, Place, Scan};
 use super::sender::Confirmed;
-use super::topology::inspect_queue;
 use super::wire::{self, Letter};
 use super::{Shared, publish};
-use crate::bus::{Cursor, ErrorGroup, FailureRecord, Fate, Filter, Message, Replayed};
+use crate::bus::{Cursor, ErrorGroup, FailureRecord, Fate, Filter, Message, Replayed, error_group};
 use crate::error::{Error, ErrorKind};
 
 /// How far a listing reads, and the most that it keeps.
-const MOST_LISTED: u32 = 10_000;
+const MOST_LISTED: u32 = 100_000;
 const MOST_BYTES: usize = 64 << 20;
 
-struct Scan<'a> {
-    shared: &'a Shared,
-    channel: Channel,
-    /// What comes later, such as a replay that failed again, is left alone.
-    left: u32,
-    /// Two scans would each miss what the other holds.
-    _alone: MutexGuard<'a, ()>,
-}
-
 struct Found {
-    tag: u64,
+    place: Place,
     parked: Parked,
     record: FailureRecord,
     is_ours: bool,
 }
 
-impl<'a> Scan<'a> {
-    async fn begin(shared: &'a Shared, most: u32) -> Result<Self, Error> {
-        let _alone = shared.scanning.lock().await;
-        let channel = shared.channel().await?;
-        let queue =
-            shared.consuming.in_time(inspect_queue(&channel, &shared.config.error_queue)).await?;
-        Ok(Self {
-            shared,
-            channel,
-            left: queue.map_or(0, |queue| queue.message_count().min(most)),
-            _alone,
-        })
-    }
-
-    async fn next(&mut self, filter: &Filter) -> Result<Option<Found>, Error> {
-        while self.left > 0 {
-            self.left -= 1;
-            let get = self.channel.basic_get(
-                self.shared.config.error_queue.as_str().into(),
-                BasicGetOptions::default(),
-            );
-            let Some(message) = self.shared.consuming.in_time(get).await? else { break };
-            let found = Parked::read(&message.delivery)
-                .map(|parked| self.shared.describe(&message.delivery, parked));
-            if let Some(found) = found.filter(|found| filter.matches(&found.record)) {
+impl Shared {
+    /// The next that matches. It is the caller's to keep or remove.
+    async fn find(&self, scan: &mut Scan<'_>, filter: &Filter) -> Result<Option<Found>, Error> {
+        while let Some(held) = scan.next().await? {
+            let found = self.describe(held);
+            if filter.matches(&found.record) {
                 return Ok(Some(found));
             }
+            scan.keep(found.place).await?;
         }
         Ok(None)
     }
 
-    async fn remove(&self, found: &Found) -> Result<(), Error> {
-        self.shared
-            .consuming
-            .in_time(self.channel.basic_ack(found.tag, BasicAckOptions::default()))
-            .await
-    }
-
-    async fn end(self) -> Result<(), Error> {
-        if !self.channel.status().connected() {
-            return Ok(());
-        }
-        // The broker answers a close before it has put the messages back. It takes this in turn
-        // with the count that follows, so the next scan finds them all.
-        let give_back = async {
-            self.channel
-                .basic_nack(0, lapin::options::BasicNackOptions { multiple: true, requeue: true })
-                .await?;
-            inspect_queue(&self.channel, &self.shared.config.error_queue).await?;
-            self.channel.close(200, "done".into()).await
+    async fn look(&self, filter: &Filter, mut see: impl FnMut(Found)) -> Result<(), Error> {
+        let mut scan = Scan::begin(self, MOST_LISTED).await?;
+        let looked = async {
+            while let Some(found) = self.find(&mut scan, filter).await? {
+                scan.keep(found.place).await?;
+                see(found);
+            }
+            Ok(())
         };
-        self.shared.consuming.in_time(give_back).await
+        looked.await.and(scan.end().await)
     }
-}
 
-impl Shared {
     /// The newest that match.
     pub(super) async fn list_letters(
         &self,
         filter: &Filter,
         limit: usize,
     ) -> Result<Vec<FailureRecord>, Error> {
-        let mut scan = Scan::begin(self, MOST_LISTED).await?;
         let (mut records, mut bytes) = (BTreeMap::new(), 0);
-        while let Some(Found { tag, record, .. }) = scan.next(filter).await? {
+        let keep_newest = |Found { place, record, .. }| {
             bytes += record.payload_size();
-            records.insert((record.cursor, tag), record);
+            records.insert((record.cursor, place), record);
             while (records.len() > limit || bytes > MOST_BYTES && records.len() > 1)
                 && let Some((_, oldest)) = records.pop_first()
             {
                 bytes -= oldest.payload_size();
             }
-        }
-        scan.end().await.map(|()| records.into_values().rev().collect())
+        };
+        self.look(filter, keep_newest).await?;
+        Ok(records.into_values().rev().collect())
     }
 
     pub(super) async fn group_letters(&self, filter: &Filter) -> Result<Vec<ErrorGroup>, Error> {
-        let (mut scan, mut records) = (Scan::begin(self, MOST_LISTED).await?, Vec::new());
-        while let Some(Found { record, .. }) = scan.next(filter).await? {
-            records.push(FailureRecord { payload: None, ..record });
-        }
-        scan.end().await.map(|()| ErrorGroup::count(&records))
+        let mut counts = BTreeMap::new();
+        let count = |Found { record, .. }| {
+            *counts.entry((record.subscriber, error_group(&record.error))).or_default() += 1;
+        };
+        self.look(filter, count).await?;
+        let group = |((subscriber, error), count)| ErrorGroup { subscriber, error, count };
+        Ok(counts.into_iter().map(group).collect())
     }
 
-    pub(super) async fn unlisted_letters(&self) -> Result<u64, Error> {
-        let scan = Scan::begin(self, u32::MAX).await?;
-        let unlisted = scan.left.saturating_sub(MOST_LISTED);
-        scan.end().await.map(|()| unlisted.into())
+    /// How many messages there are, and how many of them a listing does not reach.
+    pub(super) async fn count_letters(&self) -> Result<(u64, u64), Error> {
+        let depths = Scan::begin(self, 0).await?.depths().await?;
+        let beyond = |most| depths.iter().map(|depth| u64::from(depth.saturating_sub(most))).sum();
+        Ok((beyond(0), beyond(MOST_LISTED)))
     }
 
     /// Sends a failure record again, and removes the dead letters that it stands for.
     pub(super) async fn resend(&self, message: Message) -> Result<Fate, Error> {
         publish::check(&message)?;
+        let mut scan = Scan::begin(self, MOST_LISTED).await?;
+        let fate = self.resend_during(&mut scan, message).await;
+        scan.end().await.and(fate)
+    }
+
+    async fn resend_during(&self, scan: &mut Scan<'_>, message: Message) -> Result<Fate, Error> {
         let (id, subscriber) = (Some(message.id), message.subscriber.clone());
         let filter = Filter { id, subscriber, ..Filter::all().event(&*message.event) };
-        let (mut scan, mut earlier) = (Scan::begin(self, MOST_LISTED).await?, Vec::new());
-        while let Some(found) = scan.next(&filter).await? {
+        let mut earlier = Vec::new();
+        while let Some(found) = self.find(scan, &filter).await? {
             earlier.push(found);
         }
         // An id that comes from a correlation id may be shared by other events. A payload that
@@ -148,15 +110,11 @@ impl Shared {
         // One run stands for one dead letter of each subscriber.
         let mut subscribers = BTreeSet::new();
         earlier.retain(|found| subscribers.insert(found.record.subscriber.clone()));
-        let fate = async {
-            let fate = self.send_record(message, earlier.last().map(|found| &found.parked)).await?;
-            for found in earlier.iter().filter(|_| fate == Fate::Accepted) {
-                scan.remove(found).await?;
-            }
-            Ok(fate)
-        };
-        let fate = fate.await;
-        scan.end().await.and(fate)
+        let fate = self.send_record(message, earlier.last().map(|found| &found.parked)).await?;
+        for found in earlier.iter().filter(|_| fate == Fate::Accepted) {
+            scan.remove(found.place).await?;
+        }
+        Ok(fate)
     }
 
     async fn send_record(&self, message: Message, parked: Option<&Parked>) -> Result<Fate, Error> {
@@ -176,7 +134,7 @@ impl Shared {
                 Letter::of(message, route)
             }
         };
-        let copy = letter.to_queue(ShortString::truncated(&queue), 0, Duration::ZERO);
+        let copy = letter.to_queue(ShortString::truncated(&queue), 0);
         match self.send(&self.copies, copy).await? {
             Confirmed::Queued => Ok(Fate::Accepted),
             Confirmed::Returned => {
@@ -185,33 +143,32 @@ impl Shared {
         }
     }
 
-    /// Replays or discards what matches.
+    /// Replays or discards what matches, in one pass.
     pub(super) async fn clear_letters(
         &self,
-        filter: &Filter,
+        mut filter: Filter,
         replays: bool,
     ) -> Result<Replayed, Error> {
-        // "All" must not mean the failures of other services.
-        let is_aimed = filter.subscriber.is_some() || filter.id.is_some() || filter.at.is_some();
         let mut scan = Scan::begin(self, u32::MAX).await?;
         let (mut done, mut lost_queue) = (Replayed::default(), None);
-        while let Some(found) = scan.next(filter).await? {
-            if !found.is_ours && !is_aimed {
+        let cleared = async {
+            while let Some(found) = self.find(&mut scan, &filter).await? {
+                // "All" must not mean the failures of other services.
+                let may_go = take_aim(&mut filter, &found.record) || found.is_ours;
+                if may_go && (!replays || self.send_again(&found).await? == Confirmed::Queued) {
+                    scan.remove(found.place).await?;
+                    done.replayed += 1;
+                    continue;
+                }
+                scan.keep(found.place).await?;
                 done.skipped += 1;
-            } else if replays && self.send_again(&found.parked).await? == Confirmed::Returned {
-                done.skipped += 1;
-                lost_queue =
-                    Some(found.parked.queue).filter(|queue| !queue.is_empty()).or(lost_queue);
-            } else {
-                scan.remove(&found).await?;
-                done.replayed += 1;
-                // Messages that are the same to the byte have the same cursor.
-                if filter.at.is_some() {
-                    break;
+                if may_go && !found.parked.queue.is_empty() {
+                    lost_queue = Some(found.parked.queue);
                 }
             }
-        }
-        scan.end().await?;
+            Ok(())
+        };
+        cleared.await.and(scan.end().await)?;
         match lost_queue {
             None => Ok(done),
             Some(queue) => {
@@ -225,20 +182,17 @@ impl Shared {
     }
 
     /// Goes by the default exchange, as Hosepipe does, so that only the queue that failed gets it.
-    async fn send_again(&self, parked: &Parked) -> Result<Confirmed, Error> {
-        let Parked { letter, queue, origin, .. } = parked;
-        let route = origin.as_ref().and_then(|origin| self.routes.get(&origin.event));
-        let message = match route {
-            _ if !queue.is_empty() => {
-                letter.to_queue(ShortString::truncated(queue), 0, Duration::ZERO)
-            }
+    async fn send_again(&self, found: &Found) -> Result<Confirmed, Error> {
+        let Parked { letter, queue, .. } = &found.parked;
+        let message = match self.routes.get(&found.record.event) {
+            _ if !queue.is_empty() => letter.to_queue(ShortString::truncated(queue), 0),
             Some(route) => letter.to_exchange(route),
             None => return Ok(Confirmed::Returned),
         };
         self.send(&self.copies, message).await
     }
 
-    fn describe(&self, delivery: &lapin::message::Delivery, parked: Parked) -> Found {
+    fn describe(&self, Held { place, parked, is_in_own_queue, hash }: Held) -> Found {
         let Parked { letter, queue, origin, failed_at, .. } = &parked;
         let ours = origin.as_ref().filter(|origin| origin.service == self.config.service());
         let type_name =
@@ -274,11 +228,19 @@ impl Shared {
                 serde_json::Value::from(payload).to_string()
             }),
             // The same at every scan, and different for failures of the same instant.
-            cursor: Cursor {
-                time: *failed_at,
-                serial: (wire::id_from(&delivery.data).0.as_u64_pair().1 >> 2) as i64,
-            },
+            cursor: Cursor { time: *failed_at, serial: (hash.0.as_u64_pair().1 >> 2) as i64 },
         };
-        Found { tag: delivery.delivery_tag, is_ours: ours.is_some(), record, parked }
+        Found { place, is_ours: ours.is_some() || is_in_own_queue, record, parked }
     }
+}
+
+/// Tells whether a filter that matches the record names it or its subscriber. A cursor is then used
+/// up: messages that are the same to the byte share one, and it stands for only one of them.
+fn take_aim(filter: &mut Filter, record: &FailureRecord) -> bool {
+    let alternative = filter.any.iter_mut().flatten().find(|each| each.matches(record));
+    let is_aimed = alternative.is_some_and(|each| take_aim(each, record));
+    if filter.at.is_some() {
+        filter.any = Some(Vec::new());
+    }
+    is_aimed || filter.subscriber.is_some() || filter.id.is_some() || filter.at.is_some()
 }

@@ -3,21 +3,18 @@
 //! lapin's own recovery is off: it gives up, and does not bring back a channel that the broker closed.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use lapin::tcp::OwnedTLSConfig;
-use lapin::uri::{AMQPAuthority, AMQPUri};
+use lapin::uri::AMQPUri;
 use lapin::{Channel, Connection, ConnectionProperties};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
-use super::failure;
+use super::{address, failure};
 use crate::config::{RabbitMqConfig, Retry};
 use crate::error::{Error, ErrorKind};
-
-/// As in EasyNetQ. A connection that is silent for two of these counts as lost.
-const HEARTBEAT_SECONDS: u16 = 10;
 
 pub(super) fn backoff(failures: u32) -> Duration {
     Retry::attempts(u32::MAX)
@@ -26,7 +23,9 @@ pub(super) fn backoff(failures: u32) -> Duration {
 }
 
 pub(super) struct Link {
-    uri: AMQPUri,
+    /// The nodes of a cluster, and which of them to try next.
+    nodes: Vec<AMQPUri>,
+    next_node: AtomicUsize,
     tls: OwnedTLSConfig,
     name: String,
     timeout: Duration,
@@ -40,24 +39,7 @@ pub(super) struct Link {
 impl Link {
     pub(super) fn new(config: &RabbitMqConfig, role: &str) -> Result<Self, Error> {
         let invalid = |message: String| Error::new(ErrorKind::Config, message);
-        // The parser's own message may quote the URL.
-        let mut uri: AMQPUri =
-            config.url.as_deref().unwrap_or_default().trim().parse().map_err(|_| {
-                let form =
-                    "amqp://USER:PASSWORD@HOST:PORT/VHOST, with special characters percent-encoded";
-                invalid(format!("rabbitmq.url: not a valid URL; expected {form}"))
-            })?;
-        // A password with a `/` in it would pass for a host, and be named in errors.
-        if uri.vhost.contains('@') && !config.url.iter().any(|url| url.contains("%40")) {
-            return Err(invalid(
-                "rabbitmq.url: percent-encode the special characters in it".to_owned(),
-            ));
-        }
-        uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
-        if uri.vhost.is_empty() {
-            // A URL that ends in a slash means the default to nearly everyone who writes one.
-            uri.vhost = "/".to_owned();
-        }
+        let nodes = address::parse(config.url.as_deref().unwrap_or_default())?;
         let read = |path: &std::path::PathBuf| {
             let unusable = |why: &dyn std::fmt::Display| {
                 invalid(format!("rabbitmq.ca_file: cannot read {}: {why}", path.display()))
@@ -67,7 +49,8 @@ impl Link {
             has_certificate.then_some(pem).ok_or_else(|| unusable(&"it holds no PEM certificate"))
         };
         Ok(Self {
-            uri,
+            nodes,
+            next_node: AtomicUsize::new(0),
             tls: OwnedTLSConfig {
                 identity: None,
                 cert_chain: config.ca_file.as_ref().map(read).transpose()?,
@@ -99,8 +82,8 @@ impl Link {
                 break;
             }
         }
-        let AMQPAuthority { host, port, .. } = &self.uri.authority;
-        Err(Error::new(ErrorKind::Store, format!("{error} (at {host}:{port})")))
+        let hosts: Vec<_> = self.nodes.iter().map(address::host_of).collect();
+        Err(Error::new(ErrorKind::Store, format!("{error} (at {})", hosts.join(", "))))
     }
 
     pub(super) async fn connect(&self) -> Result<Arc<Connection>, Error> {
@@ -113,24 +96,44 @@ impl Link {
         }
         let (failures, next_try) = *connecting;
         sleep_until(next_try).await;
-        let connect = async {
-            let properties =
-                ConnectionProperties::default().with_connection_name(self.name.as_str().into());
-            let runtime = lapin::runtime::default_runtime()?;
-            Connection::connect_uri_with_config(
-                self.uri.clone(),
-                properties,
-                self.tls.clone(),
-                runtime,
-            )
-            .await
-            .inspect_err(|error| self.is_down.store(is_down(error), Ordering::Relaxed))
-        };
-        let connection = self.in_time(connect).await.map(Arc::new);
+        let connection = self.connect_to_any_node().await.map(Arc::new);
         let failures = if connection.is_ok() { 0 } else { failures.saturating_add(1) };
         *connecting = (failures, Instant::now() + backoff(failures));
         self.connection.lock().clone_from(&connection);
         connection
+    }
+
+    /// The nodes share the timeout, so that one which is silent leaves time for the others.
+    async fn connect_to_any_node(&self) -> Result<Connection, Error> {
+        let (mut error, mut is_any_down) = (super::timed_out(), false);
+        for _ in &self.nodes {
+            // Also after a success: a connection that is lost has probably lost its node.
+            let node = self.next_node.fetch_add(1, Ordering::Relaxed) % self.nodes.len();
+            let connect = async {
+                let properties =
+                    ConnectionProperties::default().with_connection_name(self.name.as_str().into());
+                let (uri, runtime) = (self.nodes[node].clone(), lapin::runtime::default_runtime()?);
+                Connection::connect_uri_with_config(uri, properties, self.tls.clone(), runtime)
+                    .await
+            };
+            match timeout(self.timeout / self.nodes.len() as u32, connect).await {
+                Ok(Ok(connection)) => return Ok(connection),
+                Ok(Err(cause)) => {
+                    (is_any_down, error) = (is_any_down | is_down(&cause), failure(cause))
+                }
+                Err(_) => is_any_down = true,
+            }
+        }
+        self.is_down.store(is_any_down, Ordering::Relaxed);
+        Err(error)
+    }
+
+    /// lapin closes a dropped channel too, but later, and logs an error if the connection has
+    /// closed by then.
+    pub(super) async fn close(&self, channel: Channel) {
+        if channel.status().connected() {
+            let _ = self.in_time(channel.close(200, "done".into())).await;
+        }
     }
 
     pub(super) async fn in_time<T>(

@@ -4,27 +4,43 @@
 //! nothing from their connection, acknowledgements included.
 
 mod acks;
+mod address;
 mod consumer;
+mod copies;
+mod crashes;
+mod dotnet;
+mod feed;
 mod letters;
 mod link;
+mod lock;
+mod notes;
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub(crate) mod outbox;
 mod parked;
+mod permissions;
+mod poll;
 mod prefetch;
 mod publish;
+mod queues;
+mod redeliveries;
 mod registry;
 mod route;
+mod scan;
 mod sender;
+mod subscribers;
 mod topology;
 mod wire;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures_util::{FutureExt, StreamExt};
+use lapin::types::ShortString;
+use parking_lot::Mutex;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -33,9 +49,11 @@ use crate::bus::{
 };
 use crate::config::RabbitMqConfig;
 use crate::error::{Error, ErrorKind};
-use crate::health::{Health, TaskHealth};
-use consumer::Feed;
+use crate::health::{Health, Severity, TaskHealth};
+use feed::Feed;
 use link::Link;
+use notes::Links;
+use queues::{Arguments, Refusal};
 use registry::Registry;
 pub use route::{ExchangeKind, Route};
 use sender::Sender;
@@ -43,6 +61,7 @@ use topology::{Destination, Subscription, check_name};
 
 const WATCH_EVERY: Duration = Duration::from_millis(500);
 const FIRST_REGISTRATION: Duration = Duration::from_secs(1);
+const REGISTER_EVERY: Duration = Duration::from_secs(10);
 
 pub(crate) struct Broker(Arc<Shared>);
 
@@ -58,8 +77,17 @@ struct Shared {
     /// fails no publisher.
     copies: Sender,
     tasks: Arc<TaskHealth>,
-    is_registered: AtomicBool,
-    scanning: tokio::sync::Mutex<()>,
+    /// When to register next, if at all, and whether that is the first time.
+    registration: Mutex<Option<(Instant, bool)>>,
+    is_tool: bool,
+    /// Whether failures go straight to the service's own queue.
+    is_error_queue_down: tokio::sync::watch::Sender<bool>,
+    crashes: crashes::Crashes,
+    /// This process's scans take turns here, before they ask for the lock of all processes.
+    scanning: Arc<tokio::sync::Mutex<()>>,
+    /// What the queues of failures had at the last scan.
+    queue_arguments: Mutex<BTreeMap<ShortString, Arguments>>,
+    /// The consumers and scans, which shutdown waits for.
     consumers: TaskTracker,
     stopping: CancellationToken,
     closing: CancellationToken,
@@ -89,19 +117,9 @@ impl Broker {
         let (publishing, consuming) =
             (Link::new(config, "publishing")?, Link::new(config, "consuming")?);
         tokio::try_join!(consuming.reach(), publishing.reach())?;
-        let channel = consuming.channel().await?;
-        for route in routes.values() {
-            let exchange = Destination::Exchange(route.exchange.as_str().into(), route.kind);
-            consuming.in_time(exchange.declare(&channel, config)).await?;
-        }
-        for feed in &feeds {
-            consuming.in_time(feed.subscription.declare(&channel)).await?;
-        }
         if is_tool {
-            routes = consuming.in_time(Registry::read(&channel, config)).await?.routes;
-        } else {
-            // Now, or a queue that was declared otherwise would show only at the first failure.
-            consuming.in_time(topology::declare_error_queue(&channel, config)).await?;
+            let links = Links { consuming: &consuming, publishing: &publishing, config };
+            routes = Registry::read(links).await?.routes;
         }
 
         let [(events, event_requests), (copies, copy_requests)] = [(); 2].map(|()| Sender::new());
@@ -114,18 +132,26 @@ impl Broker {
             events,
             copies,
             tasks: Arc::new(TaskHealth::new(config.timeout)),
-            is_registered: AtomicBool::new(is_tool),
-            scanning: tokio::sync::Mutex::default(),
+            registration: Mutex::new((!is_tool).then(|| (Instant::now(), true))),
+            is_tool,
+            is_error_queue_down: Default::default(),
+            crashes: crashes::Crashes::new(),
+            scanning: Arc::default(),
+            queue_arguments: Mutex::default(),
             consumers: TaskTracker::new(),
             stopping: CancellationToken::new(),
             closing: CancellationToken::new(),
             closed: CancellationToken::new(),
         }));
+        if !is_tool {
+            broker.0.check_permissions().await?;
+            broker.0.declare_all().await.map_err(permissions::lacks_configure)?;
+        }
         for requests in [event_requests, copy_requests] {
             tokio::spawn(broker.task("publish", |shared| sender::run(shared, requests)));
         }
         // If the broker blocks publishers, `watch` does it later.
-        let _ = tokio::time::timeout(FIRST_REGISTRATION, broker.0.register()).await;
+        let _ = tokio::time::timeout(FIRST_REGISTRATION, broker.0.register_if_due()).await;
         Ok(broker)
     }
 
@@ -139,7 +165,7 @@ impl Broker {
         const TASK: &str = "pass an event on from the outbox";
         match result {
             Ok(_) => self.0.tasks.succeeded(TASK),
-            Err(error) => self.0.tasks.failed(TASK, crate::health::Severity::Warning, error),
+            Err(error) => self.0.tasks.failed(TASK, Severity::Warning, error),
         }
     }
 
@@ -148,6 +174,21 @@ impl Broker {
     pub(crate) fn wrap_for_outbox(&self, message: Message) -> Result<Message, Error> {
         publish::check(&message)?;
         outbox::wrap(message, &self.0.config)
+    }
+
+    /// Runs a scan on a task of its own. If it ended with its caller, it could not leave the
+    /// messages as it found them.
+    async fn scan<T: Send + 'static, Scan>(
+        &self,
+        scan: impl FnOnce(Arc<Shared>) -> Scan,
+    ) -> Result<T, Error>
+    where
+        Scan: Future<Output = Result<T, Error>> + Send + 'static,
+    {
+        let turn = Arc::clone(&self.0.scanning).lock_owned().await;
+        let scan = self.0.closed.clone().run_until_cancelled_owned(scan(Arc::clone(&self.0)));
+        let scanned = self.0.consumers.spawn(async move { (scan.await, turn).0 }).await;
+        scanned.map_err(failure)?.unwrap_or_else(|| Err(failure("the host has shut down")))
     }
 
     fn task<Task: Future, Make: FnOnce(Arc<Shared>) -> Task>(
@@ -168,6 +209,65 @@ impl Drop for Broker {
 }
 
 impl Shared {
+    /// Declares at start what would otherwise fail later. A queue whose node is down is left to
+    /// whatever needs it.
+    async fn declare_all(&self) -> Result<(), Error> {
+        let (link, config) = (&self.consuming, &self.config);
+        let exchange = |it: &Route| Destination::Exchange(it.exchange.as_str().into(), it.kind);
+        let failures = [Destination::Errors(ShortString::default()), Destination::Parked];
+        let destinations = self.routes.values().map(exchange).chain(failures);
+        let mut steps: Vec<_> =
+            destinations.map(|it| async move { it.declare(link, config).await }.boxed()).collect();
+        steps.push(lock::Lock::declare(self).boxed());
+        let crashes = self.consumed_feeds().next().map(|_| crashes::NAME);
+        for name in crashes.into_iter().chain([registry::NAME]) {
+            let (queue, own) =
+                (topology::own_name(config, name), Arguments::own(config.queue_type));
+            steps.push(async move { link.ensure_queue(&queue, own).await.map(drop) }.boxed());
+        }
+        for feed in &self.feeds {
+            steps.push(self.declare_marker(&feed.line.name).boxed());
+            let declare = async {
+                let channel = link.channel().await?;
+                feed.subscription.declare(link, &channel).await?;
+                link.close(channel).await;
+                Ok(())
+            };
+            steps.push(declare.boxed());
+        }
+        // Side by side, since each queue that is down takes the whole timeout.
+        let mut results = futures_util::stream::iter(steps).buffer_unordered(32);
+        while let Some(result) = results.next().await {
+            Refusal::Unavailable.allow(result)?;
+        }
+        Ok(())
+    }
+
+    fn consumed_feeds(&self) -> impl Iterator<Item = &Arc<Feed>> {
+        self.feeds.iter().filter(|feed| self.config.consume || feed.subscription.every_replica)
+    }
+
+    fn links(&self) -> Links<'_> {
+        Links { consuming: &self.consuming, publishing: &self.publishing, config: &self.config }
+    }
+
+    async fn register_if_due(&self) {
+        const TASK: &str = "register its subscribers";
+        let due = self.registration.lock().filter(|(time, _)| *time <= Instant::now());
+        let Some((_, is_first)) = due else { return };
+        let later = Instant::now() + REGISTER_EVERY;
+        *self.registration.lock() = match self.register(is_first).await {
+            Ok(again) => {
+                self.tasks.succeeded(TASK);
+                again.then_some((later, false))
+            }
+            Err(error) => {
+                self.tasks.failed(TASK, Severity::Warning, &error);
+                Some((later, is_first))
+            }
+        };
+    }
+
     /// A channel for a call of the application, which waits no longer than the timeout.
     async fn channel(&self) -> Result<lapin::Channel, Error> {
         tokio::time::timeout(self.config.timeout, self.consuming.channel())
@@ -186,6 +286,7 @@ impl Shared {
             if self.consuming.problem().is_none() {
                 let (channel, queue) = (self.channel().await?, feed.subscription.queue());
                 self.consuming.in_time(channel.queue_delete(queue, Default::default())).await?;
+                self.consuming.close(channel).await;
             }
         }
         Ok(())
@@ -212,11 +313,14 @@ async fn watch(shared: Arc<Shared>) {
             _ => {}
         }
         was_out = outage.is_some();
-        if was_out {
+        if !was_out {
+            shared.register_if_due().await;
+            shared.remove_marks().await;
+        } else if !shared.is_tool {
             // The broker may come back empty.
-            shared.is_registered.store(false, Ordering::Relaxed);
-        } else {
-            let _ = shared.register().await;
+            let mut registration = shared.registration.lock();
+            *registration =
+                Some((Instant::now(), registration.is_some_and(|(_, is_first)| is_first)));
         }
         let _ = tokio::join!(
             shared.publishing.connect(),
@@ -238,14 +342,11 @@ fn timed_out() -> Error {
 impl Store for Broker {
     fn start(&self) {
         tokio::spawn(self.task("reconnect", watch));
-        for feed in self
-            .0
-            .feeds
-            .iter()
-            .filter(|feed| self.0.config.consume || feed.subscription.every_replica)
-        {
-            let feed = Arc::clone(feed);
-            self.0.consumers.spawn(self.task("consume", |shared| consumer::run(shared, feed)));
+        tokio::spawn(self.task("wait for the error queue", copies::await_error_queue));
+        for feed in self.0.consumed_feeds() {
+            let (consumed, polled) = (Arc::clone(feed), Arc::clone(feed));
+            self.0.consumers.spawn(self.task("consume", |shared| consumer::run(shared, consumed)));
+            self.0.consumers.spawn(self.task("poll", |shared| poll::run(shared, polled)));
         }
     }
 
@@ -258,6 +359,7 @@ impl Store for Broker {
         closing.cancel();
         consumers.close();
         consumers.wait().await;
+        self.0.remove_marks().await;
         let deleted = self.0.delete_replica_queues().await;
         closed.cancel();
         // A blocked connection would not read the goodbye. Nothing is lost if one fails.
@@ -277,7 +379,7 @@ impl Store for Broker {
 
     fn report(&self, health: &mut Health) {
         let outage = self.0.outage().map(|error| format!("the broker is out of reach: {error}"));
-        let stopped = || self.0.feeds.iter().find_map(|feed| feed.problem.lock().clone());
+        let stopped = || self.0.feeds.iter().find_map(|feed| feed.problem());
         health.problems.extend(outage.or_else(stopped));
         self.0.tasks.report("the broker", health);
     }
@@ -292,7 +394,7 @@ impl Store for Broker {
     }
 
     async fn resend(&self, message: Message) -> Result<Fate, Error> {
-        self.0.resend(message).await
+        self.scan(|shared| async move { shared.resend(message).await }).await
     }
 
     async fn dead_letters(
@@ -300,7 +402,8 @@ impl Store for Broker {
         filter: &Filter,
         limit: usize,
     ) -> Result<Vec<FailureRecord>, Error> {
-        self.0.list_letters(filter, limit).await
+        let filter = filter.clone();
+        self.scan(|shared| async move { shared.list_letters(&filter, limit).await }).await
     }
 
     async fn dead_letter_groups(
@@ -308,19 +411,28 @@ impl Store for Broker {
         filter: &Filter,
         _limit: usize,
     ) -> Result<Vec<ErrorGroup>, Error> {
-        self.0.group_letters(filter).await
+        let filter = filter.clone();
+        self.scan(|shared| async move { shared.group_letters(&filter).await }).await
     }
 
     async fn unlisted_dead_letters(&self) -> Result<u64, Error> {
-        self.0.unlisted_letters().await
+        Ok(self.scan(|shared| async move { shared.count_letters().await }).await?.1)
+    }
+
+    async fn dead_letter_counts(&self) -> Result<Vec<(Option<String>, u64)>, Error> {
+        let (all, _) = self.scan(|shared| async move { shared.count_letters().await }).await?;
+        Ok(vec![(None, all)])
     }
 
     async fn replay(&self, filter: &Filter) -> Result<Replayed, Error> {
-        self.0.clear_letters(filter, true).await
+        let filter = filter.clone();
+        self.scan(|shared| async move { shared.clear_letters(filter, true).await }).await
     }
 
     async fn discard(&self, filter: &Filter) -> Result<u64, Error> {
-        Ok(self.0.clear_letters(filter, false).await?.replayed)
+        let filter = filter.clone();
+        let done = self.scan(|shared| async move { shared.clear_letters(filter, false).await });
+        Ok(done.await?.replayed)
     }
 
     async fn backlogs(&self) -> Result<Vec<Backlog>, Error> {

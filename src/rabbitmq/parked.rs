@@ -1,4 +1,4 @@
-//! A message in the error queue, in EasyNetQ's format.
+//! A failed message: in the error queue, in EasyNetQ's format, or as it was in the service's own.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,13 +7,19 @@ use lapin::BasicProperties;
 use lapin::types::{AMQPValue, ShortString};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
 
+use super::dotnet;
+use super::queues::text;
 use super::sender::Outgoing;
-use super::topology::{Destination, text};
+use super::topology::{Destination, parked_queue};
 use super::wire::{self, Letter, PERSISTENT};
 use crate::bus::{EventId, Micros};
+use crate::config::RabbitMqConfig;
 
 const ERROR_TYPE: &str = "EasyNetQ.SystemMessages.Error, EasyNetQ";
+/// In the service's own queue, this header holds the error message, less the body.
+const FAILURE: &str = "sidework-failure";
 
 /// A failed message and why it failed.
 pub(super) struct Parked {
@@ -56,10 +62,51 @@ struct Body {
 ///
 /// Headers are read, but never written: no form of them suits both versions. They travel as the
 /// headers of the error message itself.
-type Properties = BTreeMap<String, Value>;
+type Properties = BTreeMap<String, Box<RawValue>>;
 
 impl Parked {
-    pub(super) fn to_outgoing(&self) -> Outgoing {
+    pub(super) fn new(
+        letter: Letter,
+        exchange: &str,
+        queue: &str,
+        error: String,
+        origin: Origin,
+    ) -> Self {
+        let (exchange, queue) = (exchange.to_owned(), queue.to_owned());
+        Self { letter, exchange, queue, error, failed_at: Micros::now(), origin: Some(origin) }
+    }
+
+    pub(super) fn to_error_queue(&self, config: &RabbitMqConfig) -> Outgoing {
+        let mut properties = BasicProperties::default()
+            .with_type(ERROR_TYPE.into())
+            .with_delivery_mode(PERSISTENT)
+            .with_message_id(EventId::new(self.failed_at).to_string().into());
+        let headers = self.letter.own_headers();
+        if !headers.is_empty() {
+            properties = properties.with_headers(headers.into());
+        }
+        Outgoing {
+            destination: Destination::Errors(self.letter.topic.clone()),
+            routing_key: self.letter.topic.clone(),
+            properties,
+            body: Arc::new(self.error_message(config, Some(self.letter.body.to_string()))),
+        }
+    }
+
+    /// Its body is the original's, so no limit on size that let that in refuses this.
+    pub(super) fn to_own_queue(&self, config: &RabbitMqConfig) -> Outgoing {
+        let mut headers = self.letter.own_headers();
+        headers.insert(FAILURE.into(), text(&self.error_message(config, None)));
+        Outgoing {
+            destination: Destination::Parked,
+            routing_key: ShortString::default(),
+            properties: self.letter.copied_properties(headers),
+            body: self.letter.body.clone(),
+        }
+    }
+
+    fn error_message(&self, config: &RabbitMqConfig, message: Option<String>) -> String {
+        const SERIALIZES: &str = "strings and numbers serialize";
         let source = self.letter.copied_properties(BTreeMap::new());
         let texts = [
             ("Type", source.kind()),
@@ -75,44 +122,56 @@ impl Parked {
             ("Priority", source.priority().map(u64::from)),
             ("Timestamp", *source.timestamp()),
         ];
-        let texts = texts
-            .into_iter()
-            .filter_map(|(name, value)| Some((name.to_owned(), value.as_ref()?.as_str().into())));
-        let numbers =
-            numbers.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?.into())));
+        let texts = texts.map(|(name, it)| (name, it.as_ref().map(|it| Value::from(it.as_str()))));
+        let values = texts.into_iter().chain(numbers.map(|(name, it)| (name, it.map(Value::from))));
+        let property = |(name, value): (&str, Option<Value>)| {
+            Some((name.to_owned(), to_raw_value(&value?).expect(SERIALIZES)))
+        };
+        // Hosepipe's `retry` stops at the first message whose queue does not exist.
+        let queue = Some(self.queue.clone()).filter(|queue| !queue.is_empty());
         let body = Body {
             routing_key: Some(self.letter.topic.to_string()),
             exchange: Some(self.exchange.clone()),
-            queue: Some(self.queue.clone()),
+            queue: queue.or_else(|| Some(parked_queue(config).to_string())),
             exception: Some(self.error.clone()),
-            message: Some(self.letter.body.to_string()),
+            message,
             date_time: self.failed_at.to_string(),
-            basic_properties: texts.chain(numbers).collect(),
+            basic_properties: values.filter_map(property).collect(),
             sidework: self.origin.clone(),
         };
-        let mut properties = BasicProperties::default()
-            .with_type(ERROR_TYPE.into())
-            .with_delivery_mode(PERSISTENT)
-            .with_message_id(EventId::new(self.failed_at).to_string().into());
-        let headers = self.letter.own_headers();
-        if !headers.is_empty() {
-            properties = properties.with_headers(headers.into());
-        }
-        Outgoing {
-            destination: Destination::Errors(self.letter.topic.clone()),
-            routing_key: self.letter.topic.clone(),
-            properties,
-            body: Arc::new(serde_json::to_string(&body).expect("strings and numbers serialize")),
+        serde_json::to_string(&body).expect(SERIALIZES)
+    }
+
+    /// A message of the service's own queue. One with no error is an event that had no subscriber,
+    /// which Hosepipe has sent there.
+    pub(super) fn read_own(delivery: &lapin::message::Delivery) -> Self {
+        let (properties, data) = (delivery.properties.clone(), delivery.data.clone());
+        let (letter, _) = Letter::of_parts(ShortString::default(), properties, data);
+        let failure = wire::header(&letter.properties, FAILURE).and_then(AMQPValue::as_long_string);
+        match failure.and_then(|json| Self::parse(json.as_bytes(), &delivery.properties)) {
+            Some(parked) => {
+                Self { letter: Letter { body: letter.body, ..parked.letter }, ..parked }
+            }
+            None => Self {
+                exchange: String::new(),
+                queue: String::new(),
+                error: "no subscriber".to_owned(),
+                failed_at: letter.published_at().unwrap_or(Micros(0)),
+                origin: None,
+                letter,
+            },
         }
     }
 
     /// `None` for anything else that is in the error queue.
     pub(super) fn read(delivery: &lapin::message::Delivery) -> Option<Self> {
-        let body: Body = serde_json::from_slice(&delivery.data).ok()?;
+        Self::parse(&delivery.data, &delivery.properties)
+    }
+
+    fn parse(json: &[u8], envelope: &BasicProperties) -> Option<Self> {
+        let body: Body = serde_json::from_slice(json).ok()?;
         let mut properties = properties_of(&body.basic_properties);
-        if let Some(headers) =
-            delivery.properties.headers().as_ref().filter(|_| body.sidework.is_some())
-        {
+        if let Some(headers) = envelope.headers().as_ref().filter(|_| body.sidework.is_some()) {
             properties = properties.with_headers(headers.clone());
         }
         let time = body
@@ -121,15 +180,16 @@ impl Parked {
             .or_else(|_| format!("{}Z", body.date_time).parse::<jiff::Timestamp>())
             .ok()?;
         let letter = Letter {
-            id: wire::id_of(&properties).unwrap_or_else(|| wire::id_from(&delivery.data)),
+            id: wire::id_of(&properties).unwrap_or_else(|| wire::id_from(json)),
             topic: ShortString::truncated(body.routing_key.unwrap_or_default()),
             properties,
             body: Arc::new(body.message.unwrap_or_default()),
         };
+        let is_unheard = body.sidework.as_ref().is_some_and(|origin| origin.subscriber.is_none());
         Some(Self {
             letter,
             exchange: body.exchange.unwrap_or_default(),
-            queue: body.queue.unwrap_or_default(),
+            queue: body.queue.filter(|_| !is_unheard).unwrap_or_default(),
             error: body.exception.unwrap_or_default(),
             failed_at: Micros(time.as_microsecond()),
             origin: body.sidework,
@@ -140,9 +200,13 @@ impl Parked {
 fn properties_of(json: &Properties) -> BasicProperties {
     json.iter().fold(BasicProperties::default(), |properties, (name, value)| {
         // EasyNetQ 7 writes every property, with a flag beside it that says whether it was set.
-        if json.get(&format!("{name}Present")) == Some(&Value::Bool(false)) {
+        if json.get(&format!("{name}Present")).is_some_and(|flag| flag.get() == "false") {
             return properties;
         }
+        if name == "Headers" {
+            return properties.with_headers(dotnet::headers(value));
+        }
+        let value: Value = serde_json::from_str(value.get()).unwrap_or_default();
         match (name.as_str(), value.as_str().map(ShortString::truncated), value.as_u64()) {
             ("Type", Some(text), _) => properties.with_type(text),
             ("MessageId", Some(text), _) => properties.with_message_id(text),
@@ -155,46 +219,7 @@ fn properties_of(json: &Properties) -> BasicProperties {
                 properties.with_priority(u8::try_from(number).unwrap_or(u8::MAX))
             }
             ("Timestamp", _, Some(number)) => properties.with_timestamp(number),
-            ("Headers", ..) => {
-                let headers = value.as_object().into_iter().flatten();
-                let headers =
-                    headers.map(|(name, value)| (ShortString::truncated(name), header_of(value)));
-                properties.with_headers(headers.collect::<BTreeMap<_, _>>().into())
-            }
             _ => properties,
         }
     })
-}
-
-/// EasyNetQ 7 writes a header's value as it is, and 8 as `{"Type": n, "Value": …}`.
-fn header_of(value: &Value) -> AMQPValue {
-    use base64::prelude::{BASE64_STANDARD, Engine};
-    const INT32: u64 = 6;
-    const BYTES: u64 = 14;
-    let (kind, value) = match (value.get("Type").and_then(Value::as_u64), value.get("Value")) {
-        (Some(kind), Some(value)) => (Some(kind), value),
-        _ => (None, value),
-    };
-    match value {
-        Value::Null => AMQPValue::Void,
-        Value::Bool(flag) => AMQPValue::Boolean(*flag),
-        Value::Number(number) => match (number.as_i64(), kind) {
-            (Some(whole), Some(INT32)) => AMQPValue::LongInt(whole as i32),
-            (Some(whole), _) => AMQPValue::LongLongInt(whole),
-            _ => AMQPValue::Double(number.as_f64().unwrap_or_default()),
-        },
-        // .NET's client reads every string header as bytes.
-        Value::String(encoded) if kind == Some(BYTES) => BASE64_STANDARD
-            .decode(encoded)
-            .map_or_else(|_| text(encoded), |bytes| AMQPValue::LongString(bytes.into())),
-        Value::String(string) => text(string),
-        Value::Array(items) => {
-            AMQPValue::FieldArray(items.iter().map(header_of).collect::<Vec<_>>().into())
-        }
-        Value::Object(table) => {
-            let entries =
-                table.iter().map(|(name, value)| (ShortString::truncated(name), header_of(value)));
-            AMQPValue::FieldTable(entries.collect::<BTreeMap<_, _>>().into())
-        }
-    }
 }

@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use super::consumer::park;
+use super::parked::Parked;
 use super::sender::{Confirmed, Outgoing, Sender, WINDOW};
 use super::wire::Letter;
-use super::{Shared, failure, timed_out};
+use super::{Shared, timed_out};
 use crate::bus::{Fate, Message};
 use crate::error::{Error, ErrorKind};
 use crate::queue::line::Priority;
@@ -61,15 +61,8 @@ impl Shared {
             if keeps {
                 let (exchange, origin) =
                     (&self.routes[&*event].exchange, self.origin(&event, None, 0));
-                let copy = park(letter, exchange, "", "no subscriber".to_owned(), origin);
-                // The first try may rest on a declaration that no longer holds.
-                if self.send(&self.copies, copy.clone()).await? == Confirmed::Returned
-                    && self.send(&self.copies, copy).await? == Confirmed::Returned
-                {
-                    return Err(failure(
-                        "the event has no subscriber, and the error queue does not take it",
-                    ));
-                }
+                let error = "no subscriber".to_owned();
+                self.park(&Parked::new(letter, exchange, "", error, origin)).await?;
             }
             fates.push(Fate::Unheard);
         }
@@ -85,7 +78,10 @@ impl Shared {
 
     /// While the broker blocks publishers, what is handed to lapin piles up in memory. So that is
     /// refused at once.
-    async fn in_time<T>(&self, step: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    pub(super) async fn in_time<T>(
+        &self,
+        step: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
         let cause = || {
             self.publishing
                 .problem()

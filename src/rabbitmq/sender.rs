@@ -12,7 +12,7 @@ use lapin::{BasicProperties, Channel, Confirmation};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
 use super::link::Link;
-use super::topology::Destination;
+use super::topology::{Destination, parked_queue};
 use super::{Shared, failure};
 use crate::error::Error;
 
@@ -29,7 +29,7 @@ pub(super) struct Outgoing {
     pub(super) routing_key: ShortString,
     /// With a `message_id`, by which a returned message is known.
     pub(super) properties: BasicProperties,
-    pub(super) body: Arc<String>,
+    pub(super) body: Arc<dyn AsRef<[u8]> + Send + Sync>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,7 +70,7 @@ impl Sender {
         &self,
         message: Outgoing,
     ) -> impl Future<Output = Result<Confirmed, Error>> + use<> {
-        let size = message.body.len().min(WINDOW_BYTES) as u32;
+        let size = (*message.body).as_ref().len().min(WINDOW_BYTES) as u32;
         let _room = Arc::clone(&self.room).acquire_many_owned(size).await.ok();
         let (sender, confirm) = oneshot::channel();
         // If the task has ended, the reply is dropped with the request.
@@ -141,7 +141,7 @@ impl Session {
             }),
         };
         if !session.declared.contains(destination) {
-            destination.declare(&session.channel, &shared.config).await.map_err(failure)?;
+            destination.declare(&shared.publishing, &shared.config).await?;
             if session.declared.len() >= MOST_REMEMBERED {
                 session.declared.clear();
             }
@@ -171,14 +171,18 @@ fn publish(
 ) -> BoxFuture<'static, (lapin::Result<Confirmation>, Identity, Reply)> {
     let Outgoing { destination, mut routing_key, properties, body } = message;
     let exchange = destination.exchange(&shared.config);
-    if matches!(destination, Destination::Errors(_)) && exchange.is_empty() {
-        routing_key = shared.config.error_queue.as_str().into();
+    match destination {
+        Destination::Errors(_) if exchange.is_empty() => {
+            routing_key = shared.config.error_queue.as_str().into();
+        }
+        Destination::Parked => routing_key = parked_queue(&shared.config),
+        _ => {}
     }
     let identity = (properties.message_id().clone(), routing_key.clone());
     Box::pin(async move {
         let mandatory = BasicPublishOptions { mandatory: true, ..Default::default() };
         let sent = channel
-            .basic_publish(exchange, routing_key, mandatory, body.as_bytes(), properties)
+            .basic_publish(exchange, routing_key, mandatory, (*body).as_ref(), properties)
             .await;
         drop(body);
         (async { sent?.await }.await, identity, reply)

@@ -1,12 +1,15 @@
 //! Exchanges and queues: their names, and how they are declared.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use lapin::Channel;
-use lapin::options::{ExchangeDeclareOptions, QueueBindOptions, QueueDeclareOptions};
+use lapin::options::{ExchangeDeclareOptions, QueueBindOptions};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use serde::{Deserialize, Serialize};
 
+use super::link::Link;
+use super::queues::{self, Arguments, text};
 use super::route::{ExchangeKind, Route};
 use crate::bus::SubscriberLine;
 use crate::config::{QueueType, RabbitMqConfig};
@@ -26,66 +29,91 @@ pub(super) enum Destination {
     /// The same, after a stay in the waiting queue of this tier.
     QueueAfter {
         tier_ms: u64,
+        queue_type: QueueType,
     },
     /// EasyNetQ's error queue, through the exchange for this routing key.
     Errors(ShortString),
+    /// The service's own queue of failures.
+    Parked,
 }
 
 impl Destination {
     /// A queue expires only the message at its head. So waits are sorted into tiers, four for each
     /// doubling, and none is held up by more than a quarter of its length.
-    pub(super) fn after(delay: Duration) -> Self {
+    ///
+    /// Only a quorum queue keeps an expired message until its next queue has taken it. But messages
+    /// for a queue that is gone would stay for ever, and hold up the others.
+    pub(super) fn after(delay: Duration, is_queue_temporary: bool) -> Self {
         let millis = (delay.as_millis() as u64).max(16);
         let step = 1 << (millis.ilog2() - 2);
-        Self::QueueAfter { tier_ms: millis.next_multiple_of(step) }
+        let queue_type = if is_queue_temporary { QueueType::Classic } else { QueueType::Quorum };
+        Self::QueueAfter { tier_ms: millis.next_multiple_of(step), queue_type }
     }
 
     pub(super) fn exchange(&self, config: &RabbitMqConfig) -> ShortString {
         match self {
             Self::Exchange(name, _) => name.clone(),
-            Self::Queue => ShortString::default(),
-            Self::QueueAfter { tier_ms } => {
-                own_name(config, &format!("wait.{}.{tier_ms}ms", config.queue_type.name()))
+            Self::Queue | Self::Parked => ShortString::default(),
+            Self::QueueAfter { tier_ms, queue_type } => {
+                own_name(config, &format!("wait.{}.{tier_ms}ms", queue_type.name()))
             }
             // Every queue that is bound to an exchange gets a copy, so another error queue needs its own.
-            Self::Errors(_) if config.error_queue != RabbitMqConfig::default().error_queue => {
-                ShortString::default()
-            }
+            Self::Errors(_) if !shares_error_queue(config) => ShortString::default(),
             Self::Errors(key) => ShortString::truncated(format!("ErrorExchange_{key}")),
         }
     }
 
-    pub(super) async fn declare(
-        &self,
-        channel: &Channel,
-        config: &RabbitMqConfig,
-    ) -> lapin::Result<()> {
-        let exchange = self.exchange(config);
+    /// On a channel of its own, so that a refusal fails no message that is on its way.
+    pub(super) async fn declare(&self, link: &Link, config: &RabbitMqConfig) -> Result<(), Error> {
+        let (exchange, error_queue) = (self.exchange(config), config.error_queue.as_str().into());
+        let own = Arguments::own(config.queue_type);
         match self {
-            Self::Queue => Ok(()),
-            Self::Exchange(_, kind) => declare_exchange(channel, &exchange, *kind).await,
-            Self::QueueAfter { .. } => {
-                // An expired message keeps its routing key, and so finds its queue by the default exchange.
-                let mut arguments = arguments_of(config.queue_type);
-                arguments.insert("x-dead-letter-exchange".into(), text(""));
-                if config.queue_type == QueueType::Quorum {
-                    arguments.insert("x-dead-letter-strategy".into(), text("at-least-once"));
-                    arguments.insert("x-overflow".into(), text("reject-publish"));
-                }
-                declare_exchange(channel, &exchange, ExchangeKind::Fanout).await?;
-                declare_queue(channel, &exchange, arguments).await?;
-                bind(channel, &exchange, &exchange, "").await
+            Self::Parked => drop(link.ensure_queue(&parked_queue(config), own).await?),
+            Self::Errors(_) => {
+                let arguments = if shares_error_queue(config) { Arguments::None } else { own };
+                link.ensure_queue(&error_queue, arguments).await?;
             }
-            Self::Errors(key) => {
-                let queue = declare_error_queue(channel, config).await?;
-                if exchange.is_empty() {
-                    return Ok(());
-                }
-                declare_exchange(channel, &exchange, ExchangeKind::Direct).await?;
-                bind(channel, &queue, &exchange, key.as_str()).await
-            }
+            _ => {}
         }
+        if exchange.is_empty() {
+            return Ok(());
+        }
+        let channel = link.channel().await?;
+        let declare = async {
+            match self {
+                Self::Queue | Self::Parked => Ok(()),
+                Self::Exchange(_, kind) => declare_exchange(&channel, &exchange, *kind).await,
+                Self::QueueAfter { queue_type, .. } => {
+                    declare_exchange(&channel, &exchange, ExchangeKind::Fanout).await?;
+                    queues::declare(&channel, &exchange, waiting_arguments(*queue_type)).await?;
+                    bind(&channel, &exchange, &exchange, "").await
+                }
+                Self::Errors(key) => {
+                    declare_exchange(&channel, &exchange, ExchangeKind::Direct).await?;
+                    bind(&channel, &error_queue, &exchange, key.as_str()).await
+                }
+            }
+        };
+        link.in_time(declare).await?;
+        link.close(channel).await;
+        Ok(())
     }
+}
+
+/// An expired message keeps its routing key, and so finds its queue by the default exchange.
+fn waiting_arguments(queue_type: QueueType) -> FieldTable {
+    let mut arguments = Arguments::shared(queue_type).table();
+    arguments.insert("x-dead-letter-exchange".into(), text(""));
+    if queue_type == QueueType::Quorum {
+        arguments.insert("x-dead-letter-strategy".into(), text("at-least-once"));
+        arguments.insert("x-overflow".into(), text("reject-publish"));
+    }
+    arguments
+}
+
+/// EasyNetQ's own declaration of its error queue fails if that has any arguments.
+fn shares_error_queue(config: &RabbitMqConfig) -> bool {
+    config.error_queue == RabbitMqConfig::default().error_queue
 }
 
 /// One subscriber's queue.
@@ -97,6 +125,9 @@ pub(super) struct Binding {
     pub(super) topics: Vec<String>,
     #[serde(default)]
     pub(super) retired: bool,
+    /// The exchanges and topics that earlier settings bound this queue to.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(super) former: BTreeSet<(String, String)>,
 }
 
 pub(super) struct Subscription {
@@ -147,18 +178,15 @@ impl Subscription {
         }
 
         let mut queue = format!("{}_{}.{name}", route.queue_prefix, config.service());
-        let mut arguments = FieldTable::default();
+        let queue_type = settings.queue_type.unwrap_or(config.queue_type);
+        let mut arguments = match (queue_type, &settings.queue_name) {
+            (QueueType::Quorum, None) => Arguments::UnlimitedQuorum.table(),
+            _ => Arguments::shared(queue_type).table(),
+        };
         if every_replica {
             queue = format!("{queue}.{}", uuid::Uuid::new_v4().simple());
+            arguments = Arguments::Classic.table();
             arguments.insert("x-expires".into(), AMQPValue::LongLongInt(REPLICA_QUEUE_LIFE_MS));
-        } else {
-            let queue_type = settings.queue_type.unwrap_or(config.queue_type);
-            arguments = arguments_of(queue_type);
-            // From RabbitMQ 4, the 20th return would drop a message, though shutdowns and pauses
-            // return many. A queue that is named by hand must match the other side's declaration.
-            if queue_type == QueueType::Quorum && settings.queue_name.is_none() {
-                arguments.insert("x-delivery-limit".into(), AMQPValue::LongInt(i32::MAX));
-            }
         }
         let queue = settings.queue_name.clone().unwrap_or(queue);
         let everything = if route.kind == ExchangeKind::Topic { "#" } else { "" };
@@ -177,6 +205,7 @@ impl Subscription {
             queue,
             topics,
             retired: false,
+            former: BTreeSet::new(),
         };
         Ok(Self { binding, route: route.clone(), every_replica, arguments })
     }
@@ -185,14 +214,17 @@ impl Subscription {
         self.binding.queue.as_str().into()
     }
 
-    pub(super) async fn declare(&self, channel: &Channel) -> lapin::Result<()> {
+    pub(super) async fn declare(&self, link: &Link, channel: &Channel) -> Result<(), Error> {
         let (exchange, queue) = (self.route.exchange.as_str().into(), self.queue());
-        declare_exchange(channel, &exchange, self.route.kind).await?;
-        declare_queue(channel, &queue, self.arguments.clone()).await?;
-        for topic in &self.binding.topics {
-            bind(channel, &queue, &exchange, topic).await?;
-        }
-        Ok(())
+        let declare = async {
+            declare_exchange(channel, &exchange, self.route.kind).await?;
+            queues::declare(channel, &queue, self.arguments.clone()).await?;
+            for topic in &self.binding.topics {
+                bind(channel, &queue, &exchange, topic).await?;
+            }
+            Ok(())
+        };
+        link.ask_queue(&queue, declare).await
     }
 }
 
@@ -218,47 +250,14 @@ pub(super) fn pause_marker(config: &RabbitMqConfig, subscriber: &str) -> ShortSt
     own_name(config, &format!("paused.{subscriber}"))
 }
 
-pub(super) async fn is_paused(channel: &Channel, marker: &ShortString) -> lapin::Result<bool> {
-    Ok(declare_queue(channel, marker, FieldTable::default()).await?.message_count() > 0)
+/// Failures that the error queue did not take, and what Hosepipe retries of events with no subscriber.
+pub(super) fn parked_queue(config: &RabbitMqConfig) -> ShortString {
+    own_name(config, "parked")
 }
 
-/// Classic, as in EasyNetQ. A quorum queue would count each listing as a failed delivery.
-pub(super) async fn declare_error_queue(
-    channel: &Channel,
-    config: &RabbitMqConfig,
-) -> lapin::Result<ShortString> {
-    let queue = config.error_queue.as_str().into();
-    declare_queue(channel, &queue, FieldTable::default()).await.map(|_| queue)
-}
-
-pub(super) async fn declare_queue(
-    channel: &Channel,
-    name: &ShortString,
-    arguments: FieldTable,
-) -> lapin::Result<lapin::Queue> {
-    channel
-        .queue_declare(
-            name.clone(),
-            QueueDeclareOptions { durable: true, ..Default::default() },
-            arguments,
-        )
-        .await
-}
-
-/// `None` if there is no such queue, in which case the broker closes the channel.
-pub(super) async fn inspect_queue(
-    channel: &Channel,
-    name: &str,
-) -> lapin::Result<Option<lapin::Queue>> {
-    const NOT_FOUND: u16 = 404;
-    let passive = QueueDeclareOptions { passive: true, ..Default::default() };
-    match channel.queue_declare(ShortString::truncated(name), passive, FieldTable::default()).await
-    {
-        Err(error) if matches!(error.kind(), lapin::ErrorKind::ProtocolError(cause) if cause.get_id() == NOT_FOUND) => {
-            Ok(None)
-        }
-        queue => queue.map(Some),
-    }
+/// Whoever is this queue's only consumer may read the error queue. All its services share it.
+pub(super) fn lock_queue(config: &RabbitMqConfig) -> ShortString {
+    ShortString::truncated(format!("sidework.lock.{}", config.error_queue))
 }
 
 async fn declare_exchange(
@@ -290,17 +289,4 @@ async fn bind(
             FieldTable::default(),
         )
         .await
-}
-
-/// A classic queue has none, as in EasyNetQ.
-fn arguments_of(queue_type: QueueType) -> FieldTable {
-    let mut arguments = FieldTable::default();
-    if queue_type == QueueType::Quorum {
-        arguments.insert("x-queue-type".into(), text("quorum"));
-    }
-    arguments
-}
-
-pub(super) fn text(value: &str) -> AMQPValue {
-    AMQPValue::LongString(value.into())
 }

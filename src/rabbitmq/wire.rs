@@ -8,9 +8,10 @@ use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use uuid::Uuid;
 
+use super::queues::{RETURNS, text};
 use super::route::Route;
 use super::sender::Outgoing;
-use super::topology::{Destination, LONGEST_WAIT, text};
+use super::topology::{Destination, LONGEST_WAIT, Subscription};
 use crate::bus::{EventId, Message, Micros};
 
 pub(super) const PERSISTENT: u8 = 2;
@@ -43,7 +44,14 @@ impl Letter {
 
     /// Also gives the reason why no handler should see it, if there is one.
     pub(super) fn received(delivery: lapin::message::Delivery) -> (Self, Option<&'static str>) {
-        let lapin::message::Delivery { routing_key, properties, data, .. } = delivery;
+        Self::of_parts(delivery.routing_key, delivery.properties, delivery.data)
+    }
+
+    pub(super) fn of_parts(
+        routing_key: ShortString,
+        properties: BasicProperties,
+        data: Vec<u8>,
+    ) -> (Self, Option<&'static str>) {
         let mut defect =
             properties.kind().is_none().then_some("the message has no `type` property");
         let body = String::from_utf8(data).unwrap_or_else(|error| {
@@ -83,38 +91,46 @@ impl Letter {
             destination,
             routing_key: self.topic.clone(),
             properties: self.properties.clone(),
-            body: Arc::clone(&self.body),
+            body: self.body.clone(),
         }
     }
 
     /// A copy for one queue alone.
-    pub(super) fn to_queue(&self, queue: ShortString, attempts: u32, delay: Duration) -> Outgoing {
+    pub(super) fn to_queue(&self, queue: ShortString, attempts: u32) -> Outgoing {
         let mut headers = self.own_headers();
         if attempts > 0 {
             headers.insert(ATTEMPTS.into(), AMQPValue::LongLongInt(attempts.into()));
             headers.insert(TOPIC.into(), text(self.topic.as_str()));
         }
-        let mut properties = self.copied_properties(headers);
-        let mut destination = Destination::Queue;
+        let properties = self.copied_properties(headers);
+        Outgoing {
+            destination: Destination::Queue,
+            routing_key: queue,
+            properties,
+            body: self.body.clone(),
+        }
+    }
+
+    /// A copy that reaches its subscriber's queue after a delay.
+    pub(super) fn to_retry(
+        &self,
+        subscription: &Subscription,
+        attempts: u32,
+        delay: Duration,
+    ) -> Outgoing {
+        let mut copy = self.to_queue(subscription.queue(), attempts);
         if !delay.is_zero() {
             let delay = delay.min(LONGEST_WAIT);
-            properties = properties.with_expiration(delay.as_millis().to_string().into());
-            destination = Destination::after(delay);
+            copy.properties = copy.properties.with_expiration(delay.as_millis().to_string().into());
+            copy.destination = Destination::after(delay, subscription.every_replica);
         }
-        Outgoing { destination, routing_key: queue, properties, body: Arc::clone(&self.body) }
+        copy
     }
 
     /// The publisher's headers, without those that a broker or a retry added.
     pub(super) fn own_headers(&self) -> BTreeMap<ShortString, AMQPValue> {
-        let added = [
-            "x-death",
-            "x-first-death-",
-            "x-last-death-",
-            "x-delivery-count",
-            "sidework-",
-            "CC",
-            "BCC",
-        ];
+        let added =
+            ["x-death", "x-first-death-", "x-last-death-", RETURNS, "sidework-", "CC", "BCC"];
         let mut headers =
             self.properties.headers().as_ref().map(FieldTable::inner).cloned().unwrap_or_default();
         headers.retain(|name, _| {
@@ -127,28 +143,35 @@ impl Letter {
         headers
     }
 
-    /// Without `expiration`, which could drop the copy, or `user_id`, which the broker would refuse
-    /// from another user. It has an id, so that the event keeps one.
     pub(super) fn copied_properties(
         &self,
         headers: BTreeMap<ShortString, AMQPValue>,
     ) -> BasicProperties {
-        let source = &self.properties;
-        let message_id = source.message_id().clone().unwrap_or_else(|| self.id.to_string().into());
-        let mut copy =
-            BasicProperties::default().with_delivery_mode(PERSISTENT).with_message_id(message_id);
-        macro_rules! keep {
+        copy_of(&self.properties, self.id, headers)
+    }
+}
+
+/// Without `expiration`, which could drop the copy, or `user_id`, which the broker would refuse from
+/// another user. It has an id, so that the event keeps one.
+pub(super) fn copy_of(
+    source: &BasicProperties,
+    id: EventId,
+    headers: BTreeMap<ShortString, AMQPValue>,
+) -> BasicProperties {
+    let message_id = source.message_id().clone().unwrap_or_else(|| id.to_string().into());
+    let mut copy =
+        BasicProperties::default().with_delivery_mode(PERSISTENT).with_message_id(message_id);
+    macro_rules! keep {
             ($($get:ident => $set:ident),+) => {$(
                 if let Some(value) = source.$get() {
                     copy = copy.$set(value.to_owned());
                 }
             )+};
         }
-        keep!(kind => with_type, correlation_id => with_correlation_id, timestamp => with_timestamp);
-        keep!(content_type => with_content_type, content_encoding => with_content_encoding);
-        keep!(priority => with_priority, reply_to => with_reply_to, app_id => with_app_id);
-        if headers.is_empty() { copy } else { copy.with_headers(headers.into()) }
-    }
+    keep!(kind => with_type, correlation_id => with_correlation_id, timestamp => with_timestamp);
+    keep!(content_type => with_content_type, content_encoding => with_content_encoding);
+    keep!(priority => with_priority, reply_to => with_reply_to, app_id => with_app_id);
+    if headers.is_empty() { copy } else { copy.with_headers(headers.into()) }
 }
 
 /// The same for every redelivery of a message that has an id of any form.
@@ -166,6 +189,6 @@ pub(super) fn payload_of(body: &str) -> &str {
     if body.is_empty() { "null" } else { body.trim_start_matches('\u{feff}') }
 }
 
-fn header<'a>(properties: &'a BasicProperties, name: &str) -> Option<&'a AMQPValue> {
+pub(super) fn header<'a>(properties: &'a BasicProperties, name: &str) -> Option<&'a AMQPValue> {
     properties.headers().as_ref()?.inner().get(name)
 }

@@ -20,8 +20,12 @@ struct Condition<'a> {
 }
 
 impl<'a> Condition<'a> {
-    fn new(filter: &'a Filter, dialect: &Dialect) -> Self {
+    /// `picked` is what [`Shared::pick_alternatives`] gave for the filter.
+    fn new(filter: &'a Filter, picked: &'a Option<Vec<i64>>, dialect: &Dialect) -> Self {
         let mut condition = Self { sql: "1 = 1".to_owned(), args: Vec::new() };
+        if let Some(ids) = picked {
+            condition.and(Arg::Ints(ids), |place| format!("id {}", dialect.listed(place)));
+        }
         let texts = [
             ("subscriber", &filter.subscriber),
             ("event", &filter.event),
@@ -69,17 +73,37 @@ fn as_limit(limit: usize) -> Arg<'static> {
 }
 
 impl Shared {
+    /// The ids that a filter's alternatives pick, if it has any. Each is a query of its own, since
+    /// planners do badly with thousands of them in one.
+    async fn pick_alternatives(&self, filter: &Filter) -> SqlResult<Option<Vec<i64>>> {
+        let Some(alternatives) = &filter.any else { return Ok(None) };
+        let mut ids = Vec::new();
+        for each in alternatives {
+            let picked = Box::pin(self.pick_alternatives(each)).await?;
+            let Condition { sql, args } = Condition::new(each, &picked, self.operator.dialect);
+            let sql = format!("SELECT id FROM sidework_dead_letters WHERE {sql}");
+            ids.extend(first_column::<i64>(&self.operator.read(&sql, &args).await?)?);
+        }
+        Ok(Some(ids))
+    }
+
+    pub(super) async fn count_letters(&self) -> SqlResult<Vec<(Option<String>, u64)>> {
+        let sql = "SELECT subscriber, count(*) FROM sidework_dead_letters GROUP BY subscriber";
+        let count = |row: &Row| Ok((row.get(0)?, row.get::<i64>(1)? as u64));
+        self.operator.read(sql, &[]).await?.iter().map(count).collect()
+    }
+
     pub(super) async fn list_letters(
         &self,
         filter: &Filter,
         limit: usize,
     ) -> SqlResult<Vec<FailureRecord>> {
-        let dialect = self.operator.dialect;
+        let (dialect, picked) = (self.operator.dialect, self.pick_alternatives(filter).await?);
         let (mut filter, mut records) = (filter.clone(), Vec::new());
         let mut bytes_left = filter.page_bytes.unwrap_or(usize::MAX);
         while records.len() < limit && bytes_left > 0 {
             let (count, bytes) = ((limit - records.len()).min(STEP), bytes_left.min(LARGEST_BATCH));
-            let mut condition = Condition::new(&filter, dialect);
+            let mut condition = Condition::new(&filter, &picked, dialect);
             let [most, most_bytes] = [count, bytes].map(|most| condition.place(as_limit(most)));
             let newest = "ORDER BY failed_at DESC, id DESC";
             let next =
@@ -110,7 +134,8 @@ impl Shared {
         filter: &Filter,
         limit: usize,
     ) -> SqlResult<Vec<ErrorGroup>> {
-        let mut condition = Condition::new(filter, self.operator.dialect);
+        let picked = self.pick_alternatives(filter).await?;
+        let mut condition = Condition::new(filter, &picked, self.operator.dialect);
         let limit = condition.place(as_limit(limit));
         // A search reads every row, and is three times slower if the index of groups leads it there.
         let subscriber = if filter.text.is_some() { "subscriber || ''" } else { "subscriber" };
@@ -137,9 +162,10 @@ impl Shared {
     ) -> SqlResult<Replayed> {
         let newest = "SELECT coalesce(max(id), 0) FROM sidework_dead_letters";
         let newest: i64 = self.operator.read(newest, &[]).await?[0].get(0)?;
+        let picked = self.pick_alternatives(filter).await?;
         let (mut done, mut after) = (Replayed::default(), 0);
         loop {
-            let mut condition = Condition::new(filter, self.operator.dialect);
+            let mut condition = Condition::new(filter, &picked, self.operator.dialect);
             condition.and(after.into(), |place| format!("id > {place}"));
             condition.and(newest.into(), |place| format!("id <= {place}"));
             // The search may be long, so it is made outside the transaction.

@@ -377,6 +377,10 @@ impl Store for SqlStore {
         self.call(self.0.group_letters(filter, limit)).await
     }
 
+    async fn dead_letter_counts(&self) -> Result<Vec<(Option<String>, u64)>, Error> {
+        self.call(self.0.count_letters()).await
+    }
+
     async fn replay(&self, filter: &Filter) -> Result<Replayed, Error> {
         self.call(self.0.clear_letters(filter, true)).await
     }

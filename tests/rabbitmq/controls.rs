@@ -57,7 +57,7 @@ async fn the_broker_holds_a_retry_while_the_process_restarts() {
     let (host, peer) = (builder.start().await.unwrap(), site.peer().await);
     publish(&host, 1..2).await;
     let has_returned = || host.stats().get("mail").unwrap().counts.accepted > 1;
-    let waiting = site.waiting_queue("classic", 1024);
+    let waiting = site.waiting_queue("quorum", 1024);
     eventually("the retry", async || peer.ready(&waiting).await == 1 || has_returned()).await;
     host.shutdown().await;
 
@@ -82,7 +82,7 @@ async fn a_long_wait_holds_up_neither_a_short_one_nor_new_events() {
     publish(&host, 0..10).await;
 
     quick.wait_for(20).await;
-    site.peer().await.has_ready(&site.waiting_queue("classic", hours), 10).await;
+    site.peer().await.has_ready(&site.waiting_queue("quorum", hours), 10).await;
     host.shutdown().await;
     assert_eq!(slow.count(), 10);
 }
@@ -97,7 +97,7 @@ async fn a_retry_with_no_backoff_needs_no_waiting_queue() {
     publish(&host, 1..2).await;
     assert_eq!(dead_letters(&host, 1).await[0].attempts, 3);
     host.shutdown().await;
-    assert_eq!(site.peer().await.inspect(&site.waiting_queue("classic", 16)).await, None);
+    assert_eq!(site.peer().await.inspect(&site.waiting_queue("quorum", 16)).await, None);
 }
 
 #[tokio::test]

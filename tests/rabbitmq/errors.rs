@@ -82,33 +82,6 @@ async fn listing_and_replaying_leave_the_messages_of_others_in_their_order() {
 
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
-async fn our_failure_is_found_behind_a_long_run_of_theirs() {
-    let (site, seen) = (Site::new(), Seen::new());
-    let peer = site.peer().await;
-    peer.declare_queue(&site.errors, FieldTable::new()).await;
-    let error = their_error(&site, "billing", 8, "0");
-    for _ in 0..1100 {
-        peer.send("", &site.errors, BasicProperties::default(), error.clone()).await;
-    }
-    peer.has_ready(&site.errors, 1100).await;
-    let host = site.host("shop").subscribe("mail", failing(&seen, 1)).start().await.unwrap();
-    let id = host.bus().publish(Number(7)).await.unwrap();
-    peer.has_ready(&site.errors, 1101).await;
-
-    let newest = host.bus().dead_letters(1).await.unwrap();
-    assert_eq!(Vec::from_iter(newest.iter().map(|record| record.id)), [id]);
-    assert_eq!(host.bus().unlisted_dead_letters().await.unwrap(), 0);
-
-    for _ in 0..8904 {
-        peer.send("", &site.errors, BasicProperties::default(), error.clone()).await;
-    }
-    peer.has_ready(&site.errors, 10_005).await;
-    assert_eq!(host.bus().unlisted_dead_letters().await.unwrap(), 5);
-    host.shutdown().await;
-}
-
-#[tokio::test]
-#[ignore = "needs RabbitMQ"]
 async fn a_listing_that_is_dropped_gives_everything_back() {
     let (site, seen) = (Site::new(), Seen::new());
     let host = site.host("shop").subscribe("mail", failing(&seen, 300)).start().await.unwrap();

@@ -242,7 +242,7 @@ async fn deleted_queues_are_declared_again() {
     let (peer, queue) = (site.peer().await, site.queue("shop", "mail"));
     publish(&host, 1..2).await;
     dead_letters(&host, 1).await;
-    for queue in [&queue, &site.errors, &site.waiting_queue("classic", 16)] {
+    for queue in [&queue, &site.errors, &site.waiting_queue("quorum", 16)] {
         peer.delete_queue(queue).await;
     }
 

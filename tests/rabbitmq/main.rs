@@ -6,14 +6,22 @@ mod shop;
 #[path = "../support/mod.rs"]
 mod support;
 
+mod cluster;
 mod controls;
+mod crashes;
 mod delivery;
+mod dotnet;
 mod easynetq;
 mod errors;
 mod faults;
+mod listing;
 mod node;
+#[path = "../support/nodes.rs"]
+mod nodes;
 #[cfg(feature = "sqlite")]
 mod outbox;
 mod peer;
+mod permissions;
 mod refusals;
 mod site;
+mod upgrades;

@@ -1,147 +1,106 @@
 //! What may not be done to a shared broker. One node serves it all, because it starts slowly.
 
 use std::mem::ManuallyDrop;
-use std::net::TcpListener;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::sync::Arc;
 
 use amqprs::FieldTable;
-use sidework::{Config, ErrorKind, Filter, Publication, RabbitMqConfig};
-use tempfile::TempDir;
+use serde::{Deserialize, Serialize};
+use sidework::{Config, Context, ErrorKind, Filter, Publication, RabbitMqConfig};
 
 use crate::easynetq::{hosepipe_retry, properties, their_error};
 use crate::faults::is_ready;
-use crate::peer::Peer;
+use crate::nodes::{Nodes, Version};
 use crate::site::{SITE_VARIABLE, Site, dead_letters, eventually, failing, publish, sorted};
 use crate::support::{Child, Gate, Number, Seen, assert_mentions, block_on, fail, ms};
+use crate::{listing, permissions};
 
 const NODE_URL: &str = "TEST_NODE_URL";
 
-struct Process(std::process::Child);
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
+fn make_certificate(folder: &Path) {
+    let key = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
+    let signed = "-CA ca.pem -CAkey ca.key -addext subjectAltName=IP:127.0.0.1 \
+        -addext basicConstraints=critical,CA:FALSE -keyout node.key -out node.pem";
+    for rest in ["/CN=test-ca -keyout ca.key -out ca.pem", &format!("/CN=node {signed}")] {
+        let arguments = format!("{key} -subj {rest}");
+        let mut openssl = Command::new("openssl");
+        let made = openssl.args(arguments.split_whitespace()).current_dir(folder).output().unwrap();
+        assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
     }
 }
 
-/// A broker with its own ports, port mapper and folder.
-struct Node {
-    server: Option<Process>,
-    mapper: Option<Process>,
-    folder: TempDir,
-    /// AMQP, TLS, Erlang's distribution, and its port mapper.
-    ports: [u16; 4],
-}
-
-impl Node {
-    async fn start() -> Self {
-        let listeners = [(); 4].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-        let ports = listeners.map(|listener| listener.local_addr().unwrap().port());
-        let mut node = Self { server: None, mapper: None, folder: TempDir::new().unwrap(), ports };
-        let key = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
-        node.run("openssl", &format!("{key} -subj /CN=test-ca -keyout ca.key -out ca.pem"));
-        let signed = "-CA ca.pem -CAkey ca.key -addext subjectAltName=IP:127.0.0.1 \
-            -addext basicConstraints=critical,CA:FALSE -keyout node.key -out node.pem";
-        node.run("openssl", &format!("{key} -subj /CN=node {signed}"));
-        let ([amqp, tls, ..], folder) = (ports, node.folder.path().display());
-        let settings = format!(
-            "listeners.tcp.1 = 127.0.0.1:{amqp}\nlisteners.ssl.1 = 127.0.0.1:{tls}\n\
-             ssl_options.certfile = {folder}/node.pem\nssl_options.keyfile = {folder}/node.key\n\
-             ssl_options.verify = verify_none\nmax_message_size = 65536\n"
-        );
-        std::fs::write(node.folder.path().join("rabbitmq.conf"), settings).unwrap();
-        node.mapper = Some(Process(node.command("epmd").spawn().unwrap()));
-        node.boot().await;
-        node
-    }
-
-    async fn boot(&mut self) {
-        // With input allowed, the script becomes the server, which ends if this process does.
-        let mut server = self.command("rabbitmq-server");
-        server.env("RABBITMQ_ALLOW_INPUT", "1").stdin(Stdio::piped()).stdout(Stdio::null());
-        self.server = Some(Process(server.spawn().unwrap()));
-        eventually("the node", async || Peer::try_connect(&self.url()).await.is_some()).await;
-    }
-
-    fn url(&self) -> String {
-        format!("amqp://guest:guest@127.0.0.1:{}/%2f", self.ports[0])
-    }
-
-    fn command(&self, program: &str) -> Command {
-        // Debian's wrappers on the PATH would switch to the user and folders of the system's node.
-        let unwrapped = Path::new("/usr/lib/rabbitmq/bin").join(program);
-        let mut command = Command::new(if unwrapped.exists() { unwrapped } else { program.into() });
-        let folder = self.folder.path();
-        command.current_dir(folder).env("HOME", folder);
-        for (variable, name) in [
-            ("RABBITMQ_CONF_ENV_FILE", "env.conf"),
-            ("RABBITMQ_CONFIG_FILE", "rabbitmq.conf"),
-            ("RABBITMQ_ADVANCED_CONFIG_FILE", "advanced.config"),
-            ("RABBITMQ_ENABLED_PLUGINS_FILE", "plugins"),
-            ("RABBITMQ_MNESIA_BASE", "data"),
-            ("RABBITMQ_LOG_BASE", "log"),
-        ] {
-            command.env(variable, folder.join(name));
-        }
-        let on_loopback = "-kernel inet_dist_use_interface {127,0,0,1}";
-        command
-            .env("RABBITMQ_NODENAME", "scratch@localhost")
-            .env("RABBITMQ_DIST_PORT", self.ports[2].to_string())
-            .env("RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS", on_loopback)
-            .env("RABBITMQ_CTL_ERL_ARGS", on_loopback)
-            .env("ERL_EPMD_ADDRESS", "127.0.0.1")
-            .env("ERL_EPMD_PORT", self.ports[3].to_string());
-        command
-    }
-
-    fn run(&self, program: &str, arguments: &str) {
-        let output = self.command(program).args(arguments.split_whitespace()).output().unwrap();
-        assert!(output.status.success(), "{program}: {}", String::from_utf8_lossy(&output.stderr));
+impl Nodes {
+    pub(crate) fn url(&self) -> String {
+        self.urls[0].clone()
     }
 
     fn set_memory_alarm(&self, raised: bool) {
-        let fraction = if raised { "0" } else { "0.6" };
-        self.run("rabbitmqctl", &format!("set_vm_memory_high_watermark {fraction}"));
+        self.control(&["set_vm_memory_high_watermark", if raised { "0" } else { "0.6" }]);
+    }
+
+    fn set(&self, setting: &str, value: u32) {
+        self.control(&["eval", &format!("application:set_env(rabbit, {setting}, {value}).")]);
     }
 }
 
 #[test]
 #[ignore = "needs RabbitMQ's programs and openssl"]
-fn on_a_node_of_its_own() {
+fn on_a_node_of_the_systems_version() {
+    on_a_node_of_its_own(Version::System);
+}
+
+#[test]
+#[ignore = "needs micromamba and openssl"]
+fn on_a_node_of_version_4() {
+    on_a_node_of_its_own(Version::CondaForge);
+}
+
+fn on_a_node_of_its_own(version: Version) {
     if let Ok(url) = std::env::var(NODE_URL) {
         return block_on(publish_until_terminated(&ManuallyDrop::new(Site::at(url))));
     }
+    let node = Nodes::start(version, 1, |folder| {
+        make_certificate(folder);
+        std::fs::write(folder.join("extra.conf"), "max_message_size = 16777216\n").unwrap();
+    });
     block_on(async {
-        let mut node = Node::start().await;
         tls_needs_a_trusted_certificate(&node).await;
         a_refused_login_shows_no_password(&node).await;
-        the_default_error_queue_is_shared_with_easynetq(&node).await;
-        a_message_over_the_brokers_limit_fails_and_the_next_passes(&node).await;
+        permissions::each_that_is_missing_is_named_at_start(&node).await;
+        permissions::one_that_is_taken_away_shows_in_the_health(&node).await;
+        the_default_error_queue_is_shared_with_easynetq(&node, "%2f").await;
+        if version == Version::CondaForge {
+            node.control(&["add_vhost", "rented", "--default-queue-type", "quorum"]);
+            node.control(&["set_permissions", "-p", "rented", "guest", ".*", ".*", ".*"]);
+            the_default_error_queue_is_shared_with_easynetq(&node, "rented").await;
+        }
+        a_large_failure_is_parked_and_a_larger_event_refused(&node).await;
+        a_handler_that_outlasts_the_consumer_timeout_is_given_up(&node).await;
         an_alarm_stops_publishers_but_neither_consumers_nor_shutdown(&node).await;
-        everything_comes_back_after_an_empty_restart(&mut node).await;
+        everything_comes_back_after_an_empty_restart(&node).await;
     });
 }
 
-async fn tls_needs_a_trusted_certificate(node: &Node) {
+/// The tests are built with both of rustls's providers, between which it does not choose by itself.
+async fn tls_needs_a_trusted_certificate(node: &Nodes) {
+    let port = std::fs::read_to_string(node.path().join("1/tls")).unwrap();
     let (site, seen) = (Site::at(node.url()), Seen::new());
     let start = |ca_file| {
         let builder = site.host_with("shop", |config| {
-            config.rabbitmq.url = Some(format!("amqps://guest:guest@127.0.0.1:{}", node.ports[1]));
+            config.rabbitmq.url = Some(format!("amqps://guest:guest@127.0.0.1:{}", port.trim()));
             config.rabbitmq.ca_file = ca_file;
         });
         builder.subscribe("mail", seen.numbers()).start()
     };
     assert_mentions(start(None).await.unwrap_err(), &["certificate"]);
-    let host = start(Some(node.folder.path().join("ca.pem"))).await.unwrap();
+    let host = start(Some(node.path().join("ca.pem"))).await.unwrap();
     publish(&host, 0..100).await;
     seen.wait_for(100).await;
     host.shutdown().await;
 }
 
-async fn a_refused_login_shows_no_password(node: &Node) {
+async fn a_refused_login_shows_no_password(node: &Nodes) {
     let site = Site::at(node.url());
     let wrong = node.url().replace(":guest", ":hunter2");
     let started = site.host_with("shop", |config| config.rabbitmq.url = Some(wrong)).start().await;
@@ -149,9 +108,9 @@ async fn a_refused_login_shows_no_password(node: &Node) {
     assert!(error.contains("ACCESS_REFUSED") && !error.contains("hunter2"), "{error}");
 }
 
-async fn the_default_error_queue_is_shared_with_easynetq(node: &Node) {
+async fn the_default_error_queue_is_shared_with_easynetq(node: &Nodes, virtual_host: &str) {
     const ERRORS: &str = "EasyNetQ_Default_Error_Queue";
-    let (site, seen) = (Site::at(node.url()), Seen::new());
+    let (site, seen) = (Site::at(node.url().replace("%2f", virtual_host)), Seen::new());
     let usual = |config: &mut Config| {
         config.rabbitmq.error_queue = RabbitMqConfig::default().error_queue;
     };
@@ -176,13 +135,14 @@ async fn the_default_error_queue_is_shared_with_easynetq(node: &Node) {
     let theirs = their_error(&site, "billing", 8, "8");
     peer.send("ErrorExchange_", "", properties(crate::easynetq::ERROR_TYPE), theirs).await;
     let id = dead_letters(&host, 1).await[0].id;
+    listing::lists_again_and_again(&host, 1).await;
     assert_eq!(host.bus().replay(&Filter::all().id(id)).await.unwrap().replayed, 1);
     assert_eq!(peer.take("billing").await.json(), 8);
     host.shutdown().await;
 }
 
-async fn a_message_over_the_brokers_limit_fails_and_the_next_passes(node: &Node) {
-    #[derive(serde::Serialize, serde::Deserialize)]
+async fn a_large_failure_is_parked_and_a_larger_event_refused(node: &Nodes) {
+    #[derive(Serialize, Deserialize)]
     struct Text(String);
     impl sidework::Event for Text {
         const NAME: &'static str = "text";
@@ -196,18 +156,51 @@ async fn a_message_over_the_brokers_limit_fails_and_the_next_passes(node: &Node)
             async { fail("no luck") }
         }
     };
-    let builder = site.unrouted("shop", |_| ()).rabbitmq::<Text>(&*site.type_name);
-    let host = builder.subscribe("mail", handler).start().await.unwrap();
-    let error = host.bus().publish(Text("x".repeat(70_000))).await.unwrap_err();
+    let builder = site.unrouted("shop", |config| config.bus.max_payload = 32 << 20);
+    let builder = builder.rabbitmq::<Text>(&*site.type_name).subscribe("mail", handler);
+    let host = builder.start().await.unwrap();
+    let error = host.bus().publish(Text("x".repeat(17 << 20))).await.unwrap_err();
     assert_mentions(error, &["larger than"]);
 
-    // This fits, but its error message does not. It stays in its queue, and holds up no other.
-    host.bus().publish(Text("\"".repeat(30_000))).await.unwrap();
-    seen.wait_for(1).await;
-    host.bus().publish(Text("small".to_owned())).await.unwrap();
-    assert_eq!(dead_letters(&host, 1).await[0].payload.as_deref(), Some("\"small\""));
+    // Its JSON has 11 MiB, and its error message would have twice that.
+    let large = "\"".repeat(11 << 19);
+    let id = host.bus().publish(Publication::new(Text(large.clone())).topic("eu")).await.unwrap();
+    let record = dead_letters(&host, 1).await.remove(0);
+    assert_eq!(
+        (record.id, record.subscriber.as_deref(), &*record.error),
+        (id, Some("mail"), "no luck")
+    );
+    assert!(record.payload == serde_json::to_string(&large).ok());
+    assert!(host.health().is_ready());
+    assert_eq!(host.bus().replay(&Filter::all()).await.unwrap().replayed, 1);
+    assert_eq!(seen.wait_for(2).await, [large.len(); 2]);
+    dead_letters(&host, 1).await;
     host.shutdown().await;
-    site.peer().await.has_ready(&site.queue("shop", "mail"), 1).await;
+    assert_eq!(site.peer().await.ready(&site.queue("shop", "mail")).await, 0);
+}
+
+async fn a_handler_that_outlasts_the_consumer_timeout_is_given_up(node: &Nodes) {
+    node.set("consumer_timeout", 700);
+    let (site, seen) = (Site::at(node.url()), Seen::new());
+    let report = seen.clone();
+    let handler = move |number: Arc<Number>, cx: Context| {
+        report.push(number.0);
+        async move {
+            if number.0 == 0 {
+                cx.token().cancelled().await;
+            }
+        }
+    };
+    let settings = sidework::Settings::new().concurrency(1);
+    let host = site.host("shop").subscribe_with("mail", settings, handler).start().await.unwrap();
+    publish(&host, 0..3).await;
+    eventually("the others", async || seen.all().contains(&2)).await;
+    let record = dead_letters(&host, 1).await.remove(0);
+    assert_eq!(record.payload.as_deref(), Some("0"));
+    assert_mentions(record.error, &["consumer timeout"]);
+    assert_eq!(sorted(seen.all()), [0, 0, 0, 0, 0, 1, 2]);
+    host.shutdown().await;
+    node.set("consumer_timeout", 1_800_000);
 }
 
 /// The child of the next check.
@@ -221,7 +214,7 @@ async fn publish_until_terminated(site: &Site) {
     builder.run().await.unwrap();
 }
 
-async fn an_alarm_stops_publishers_but_neither_consumers_nor_shutdown(node: &Node) {
+async fn an_alarm_stops_publishers_but_neither_consumers_nor_shutdown(node: &Nodes) {
     let (site, seen, gate) = (Site::at(node.url()), Seen::new(), Gate::default());
     let handler = {
         let (seen, gate) = (seen.clone(), gate.clone());
@@ -257,17 +250,17 @@ async fn an_alarm_stops_publishers_but_neither_consumers_nor_shutdown(node: &Nod
     host.shutdown().await;
 }
 
-async fn everything_comes_back_after_an_empty_restart(node: &mut Node) {
+async fn everything_comes_back_after_an_empty_restart(node: &Nodes) {
     let (site, seen) = (Site::at(node.url()), Seen::new());
     let builder = site.host("shop").subscribe_with("mail", site.retrying(2, 16), failing(&seen, 4));
     let host = builder.start().await.unwrap();
     publish(&host, 1..2).await;
     dead_letters(&host, 1).await;
 
-    node.server = None;
+    node.halt(1, "KILL");
     is_ready(&host, false).await;
-    std::fs::remove_dir_all(node.folder.path().join("data")).unwrap();
-    node.boot().await;
+    std::fs::remove_dir_all(node.path().join("1/data")).unwrap();
+    node.boot(1);
     is_ready(&host, true).await;
 
     publish(&host, 2..3).await;

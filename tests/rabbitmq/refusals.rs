@@ -130,11 +130,36 @@ async fn a_broker_that_does_not_answer_fails_the_start() {
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
 async fn a_queue_that_was_declared_otherwise_fails_the_start() {
-    for is_error_queue in [false, true] {
-        let site = Site::new();
-        let queue = if is_error_queue { site.errors.clone() } else { site.queue("shop", "mail") };
-        site.peer().await.declare_queue(&queue, table([("x-queue-type", "quorum".into())])).await;
-        let error = refusal(site.unrouted("shop", |_| ()), &*site.type_name, Settings::new()).await;
-        assert_mentions(error, &[&queue, "x-queue-type"]);
+    let site = Site::new();
+    let queue = site.queue("shop", "mail");
+    site.peer()
+        .await
+        .declare_queue(&queue, table([("x-max-length", amqprs::FieldValue::l(9))]))
+        .await;
+    let error = refusal(site.unrouted("shop", |_| ()), &*site.type_name, Settings::new()).await;
+    assert_mentions(error, &[&queue, "x-max-length"]);
+}
+
+#[tokio::test]
+async fn every_host_of_a_list_is_tried_and_named() {
+    let nodes = [(); 3].map(|()| Silent::new());
+    let [a, b, c] = nodes.each_ref().map(|node| node.0.local_addr().unwrap().to_string());
+    for url in [
+        format!("amqp://app:hunter2@{a},{b}, {c}/%2f?heartbeat=5"),
+        format!("amqp://app:hunter2@{a},{b}, amqp://app:hunter2,x@{c}/"),
+    ] {
+        let builder = nodes[0].host(|config| {
+            (config.rabbitmq.url, config.rabbitmq.timeout) = (Some(url), crate::support::ms(300));
+        });
+        assert_mentions(refusal(builder, "T", Settings::new()).await, &[&a, &b, &c]);
     }
+    for (url, cause) in
+        [("amqp://a,/x", "a host is missing"), ("amqp://a/x,amqp://b/y", "virtual hosts")]
+    {
+        let builder = nodes[0].host(|config| config.rabbitmq.url = Some(url.to_owned()));
+        assert_mentions(refusal(builder, "T", Settings::new()).await, &["rabbitmq.url", cause]);
+    }
+    let list = serde_json::json!({"rabbitmq": {"url": ["amqp://a", "amqp://b"]}});
+    let config: Config = serde_json::from_value(list).unwrap();
+    assert_eq!(config.rabbitmq.url.as_deref(), Some("amqp://a,amqp://b"));
 }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use sidework::{Builder, Config, Context, FailureRecord, Handle, JobResult, Retry, Settings};
 
 use crate::peer::Peer;
-use crate::support::{Number, Proxy, Seen, configured, fail, ms, secs};
+use crate::support::{Chunk, Number, Proxy, Seen, Treatment, configured, fail, ms, secs};
 
 const SUBSCRIBERS: [&str; 3] = ["mail", "audit", "cache"];
 const SERVICES: [&str; 2] = ["shop", "crm"];
@@ -82,6 +82,22 @@ impl Site {
         })
     }
 
+    /// A proxy, and how often these bytes have come through it from the broker.
+    pub(crate) async fn counting(
+        &self,
+        bytes: &'static [u8],
+    ) -> (impl Fn() -> usize + use<>, Proxy) {
+        let count = Arc::new(Mutex::new(0));
+        let counted = Arc::clone(&count);
+        let judge = move |chunk: Chunk<'_>| {
+            let found =
+                chunk.bytes.windows(bytes.len()).filter(|it| chunk.is_answer && *it == bytes);
+            *counted.lock() += found.count();
+            Treatment::Pass
+        };
+        (move || *count.lock(), Proxy::judging(self.address(), judge).await)
+    }
+
     pub(crate) fn url_of(&self, proxy: &Proxy) -> String {
         let (host, port) = self.address();
         let url = self.url.replace(&format!("{host}:{port}"), &format!("127.0.0.1:{}", proxy.port));
@@ -122,9 +138,10 @@ impl Site {
         for name in &names {
             peer.delete_exchange(name).await;
         }
+        names.insert(format!("sidework.lock.{}", self.errors));
         for service in SERVICES {
             let own = format!("sidework.{}", self.service(service));
-            names.insert(format!("{own}.registry"));
+            names.extend(["registry", "crashes", "parked"].map(|each| format!("{own}.{each}")));
             names.extend(SUBSCRIBERS.map(|each| format!("{own}.paused.{each}")));
             names.extend(SUBSCRIBERS.map(|each| self.queue(service, each)));
         }

@@ -90,7 +90,9 @@ impl Backend {
         if let Some(url) = &self.config.rabbitmq.url {
             let connection = lapin::Connection::connect(url, Default::default()).await.unwrap();
             let channel = connection.create_channel().await.unwrap();
-            for queue in ["@.errors", "@_@.ship", "sidework.@.registry", "sidework.@.paused.ship"] {
+            let own = ["lock.@.errors", "@.registry", "@.crashes", "@.parked", "@.paused.ship"];
+            let own = own.map(|name| format!("sidework.{name}"));
+            for queue in own.iter().map(String::as_str).chain(["@.errors", "@_@.ship"]) {
                 let queue = queue.replace('@', &self.name).into();
                 channel.queue_delete(queue, Default::default()).await.unwrap();
             }

@@ -21,7 +21,7 @@ async function load(filter) {
   const settle = (request, keep) =>
     request.then(keep, (error) => { mine.error = error.message; }).then(redraw);
   await Promise.all([
-    settle(get('dead-letters', filter), (page) => Object.assign(mine, { letters: page.dead_letters, next: page.next })),
+    settle(get('dead-letters', filter), (page) => Object.assign(mine, { letters: page.dead_letters, next: page.next, partial: page.partial })),
     settle(get('dead-letters/groups', wider), (groups) => { mine.groups = groups; }),
   ]);
 }
@@ -192,7 +192,7 @@ export const letters = {
     d: () => changeSome('Discard', selection()),
   },
   view({ status }) {
-    const { filter, letters: list, error, next } = shown;
+    const { filter, letters: list, error, next, partial } = shown;
     const evicted = status.evicted_dead_letters
       ? ` ${whole(status.evicted_dead_letters)} older ones have left memory, and are in the log.` : '';
     return [
@@ -206,9 +206,11 @@ export const letters = {
       chips(shown),
       h('div.split', {}, groupList(shown), h('section.card', {},
         toolbar(shown),
+        partial && h('p.note', {}, 'The error queue is too long to be read whole, so newer dead letters may be missing here.'),
         list?.length ? h('ul.letters', {}, list.map((letter) => row(letter, status.now)))
           : error ? empty('The dead letters cannot be read', error)
           : !list ? empty('Loading…')
+          : partial ? empty('None found in the part that was read')
           : Object.keys(filter).length ? empty('None match', 'The search minds letter case.')
           : empty('No dead letters', 'Nothing waits to be looked at.'),
         next && h('button.more', { onclick: more }, 'Show older'))),

@@ -140,6 +140,10 @@ pub(crate) struct Search {
     /// Only those whose error or payload contains this, in this letter case
     #[arg(long = "containing", value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     text: Option<String>,
+    /// Only the one that `failed show` prints with this cursor, where several share an id
+    #[arg(long)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cursor: Option<String>,
     #[arg(skip)]
     id: Option<EventId>,
     /// The cursor of the newest dead letter that may be changed.

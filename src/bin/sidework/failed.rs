@@ -21,7 +21,11 @@ pub(crate) async fn run(target: &Target<'_>, output: Output, command: FailedComm
         FailedCommand::List { search, limit, groups: true } => {
             let mut groups = target.get(&format!("dead-letters/groups?{}", query(&search))).await?;
             groups["groups"] = items(&groups["groups"]).iter().take(limit).cloned().collect();
-            output.print(&groups, group_table(&groups, limit))
+            output.print(&groups, group_table(&groups, limit))?;
+            if groups["partial"] == true {
+                output::note("Partial: there are more dead letters than were counted.");
+            }
+            Ok(Code::done_if(groups["partial"] != true))
         }
         FailedCommand::Show { id, subscriber } => {
             show(Pages::new(target, &Search::one(id, subscriber), true), output).await
@@ -45,12 +49,19 @@ struct Pages<'a> {
     /// The parameter that leads to the next page, if there is one.
     next: Option<String>,
     size: usize,
+    is_partial: bool,
 }
 
 impl<'a> Pages<'a> {
     fn new(target: &'a Target<'a>, search: &Search, whole: bool) -> Self {
         let path = format!("dead-letters?whole={whole}&{}", query(search));
-        Self { target, path, next: Some(String::new()), size: if whole { 1 } else { 100 } }
+        Self {
+            target,
+            path,
+            next: Some(String::new()),
+            size: if whole { 1 } else { 100 },
+            is_partial: false,
+        }
     }
 
     async fn next(&mut self) -> Outcome<Option<Vec<Value>>> {
@@ -59,10 +70,21 @@ impl<'a> Pages<'a> {
         let path = format!("{}&limit={}{before}", self.path, self.size);
         let mut page = self.target.get(&path).await?;
         self.next = page["next"].as_str().map(|cursor| format!("&before={cursor}"));
+        self.is_partial |= page["partial"] == true;
         let Value::Array(letters) = page["dead_letters"].take() else { return Ok(None) };
         let largest = letters.iter().filter_map(|it| it["record"].as_str()).map(str::len).max();
         self.size = (PAGE_BYTES / largest.unwrap_or(1)).clamp(1, (self.size * 8).min(1_000));
         Ok(Some(letters))
+    }
+
+    /// Says so if the pages may have missed some.
+    fn code(&self) -> Code {
+        if self.is_partial {
+            output::note(
+                "Partial: the error queue is too long to be read whole, so newer dead letters may be missing.",
+            );
+        }
+        Code::done_if(!self.is_partial)
     }
 
     async fn take(&mut self, most: usize) -> Outcome<Vec<Value>> {
@@ -88,11 +110,11 @@ async fn list(mut pages: Pages<'_>, output: Output, limit: usize) -> Outcome {
         [id, time(&letter["failed_at"]), subscriber, event, start]
     };
     let text = if letters.is_empty() {
-        vec!["No dead letters match.".to_owned()]
+        Vec::from_iter((!pages.is_partial).then(|| "No dead letters match.".to_owned()))
     } else {
         table(["ID", "FAILED", "SUBSCRIBER", "EVENT", "ERROR"], letters.iter().map(row))
     };
-    output.print(&letters.into(), text)
+    output.print(&letters.into(), text).map(|_| pages.code())
 }
 
 pub(crate) fn group_table(groups: &Value, most: usize) -> Vec<String> {
@@ -102,13 +124,13 @@ pub(crate) fn group_table(groups: &Value, most: usize) -> Vec<String> {
 
 async fn show(mut pages: Pages<'_>, output: Output) -> Outcome {
     let letters = pages.take(usize::MAX).await?;
-    if letters.is_empty() {
+    if letters.is_empty() && !pages.is_partial {
         return Err(Code::NotFound.because("no dead letter has that id"));
     }
     let mut text = Vec::new();
     for letter in &letters {
         text.extend((!text.is_empty()).then(String::new));
-        let fields = "id event subscriber key published_at failed_at attempts error payload";
+        let fields = "id cursor event subscriber key published_at failed_at attempts error payload";
         for field in fields.split(' ') {
             // Later lines are indented, so that none can pass for a field.
             for (index, line) in plain(&letter[field]).lines().enumerate() {
@@ -116,7 +138,7 @@ async fn show(mut pages: Pages<'_>, output: Output) -> Outcome {
             }
         }
     }
-    output.print(&letters.into(), text)
+    output.print(&letters.into(), text).map(|_| pages.code())
 }
 
 /// How many match, whether there may be more, and the cursor that bounds them.
@@ -135,14 +157,15 @@ async fn change(target: &Target<'_>, output: Output, verb: &str, bulk: Bulk) -> 
     let mut seen = std::collections::HashSet::new();
     ids.retain(|id| seen.insert(*id));
     let mut filters: Vec<_> = ids.iter().map(|id| search.clone().with_id(*id)).collect();
-    for (id, filter) in ids.iter().zip(filters.chunks(1)) {
+    filters.extend(ids.is_empty().then_some(search));
+
+    let (matched, partial, until) = count(target, &filters).await?;
+    // Only in doubt, since each count is a pass over a broker's error queue.
+    for (id, filter) in ids.iter().zip(filters.chunks(1)).filter(|_| matched != ids.len() as u64) {
         if let (0, false, _) = count(target, filter).await? {
             return Err(Code::NotFound.because(format!("no dead letter matches the id {id}")));
         }
     }
-    filters.extend(ids.is_empty().then_some(search));
-
-    let (matched, partial, until) = count(target, &filters).await?;
     // Nobody has agreed to change what fails after the count.
     filters.iter_mut().for_each(|filter| filter.until.clone_from(&until));
     let at_least = if partial { "at least " } else { "" };
@@ -221,8 +244,8 @@ async fn export(
     drop(bar);
     let summary = format!("Exported {}.", counted(exported, "dead letter"));
     if file.is_some() {
-        return output.print(&json!({ "exported": exported }), [summary]);
+        return output.print(&json!({ "exported": exported }), [summary]).map(|_| pages.code());
     }
     output::note(&summary);
-    Ok(Code::Done)
+    Ok(pages.code())
 }

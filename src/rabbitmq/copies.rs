@@ -1,0 +1,92 @@
+//! Storing the copy of a message, before its original is acknowledged.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::link::backoff;
+use super::parked::Parked;
+use super::queues::Refusal;
+use super::sender::{Confirmed, Outgoing};
+use super::topology::Destination;
+use super::{Shared, failure};
+use crate::error::Error;
+use crate::health::Severity;
+
+/// RabbitMQ 4's default limit. A message that is refused also fails those that are sent beside it.
+const LARGEST_ERROR_MESSAGE: usize = 16 << 20;
+
+pub(super) enum MessageCopy {
+    Queued(Outgoing),
+    Parked(Parked),
+}
+
+impl Shared {
+    /// Stores a failure in the error queue. If that is down or refuses it, the service's own queue
+    /// takes it, so that the subscriber goes on.
+    pub(super) async fn park(&self, parked: &Parked) -> Result<(), Error> {
+        let message =
+            (!*self.is_error_queue_down.borrow()).then(|| parked.to_error_queue(&self.config));
+        if let Some(message) =
+            message.filter(|it| (*it.body).as_ref().len() <= LARGEST_ERROR_MESSAGE)
+        {
+            match self.store(message).await {
+                // Waiting for the broker once more would be of no use.
+                Err(error) if self.publishing.problem().is_some() => return Err(error),
+                Err(_) => self.is_error_queue_down.send_replace(true),
+                Ok(()) => return Ok(()),
+            };
+        }
+        self.store(parked.to_own_queue(&self.config)).await
+    }
+
+    /// Tries twice: the first try may rest on a declaration that no longer holds, or share its
+    /// channel with a message that the broker refuses.
+    pub(super) async fn store(&self, message: Outgoing) -> Result<(), Error> {
+        match self.send(&self.copies, message.clone()).await {
+            Ok(Confirmed::Queued) => return Ok(()),
+            Err(error) if self.publishing.problem().is_some() => return Err(error),
+            _ => {}
+        }
+        match self.send(&self.copies, message).await? {
+            Confirmed::Queued => Ok(()),
+            Confirmed::Returned => Err(failure("no queue takes the message")),
+        }
+    }
+
+    /// Tries until it succeeds. The original stays unacknowledged meanwhile.
+    pub(super) async fn store_copy(&self, copy: MessageCopy) {
+        const TASK: &str = "store a retry or an error";
+        for failures in 1_u32.. {
+            let stored = match &copy {
+                MessageCopy::Queued(message) => self.store(message.clone()).await,
+                MessageCopy::Parked(parked) => self.park(parked).await,
+            };
+            let Err(error) = stored else { return self.tasks.succeeded(TASK) };
+            let is_denied = Refusal::of(&error) == Some(Refusal::Denied);
+            let severity = if is_denied { Severity::Problem } else { Severity::Warning };
+            self.tasks.failed(TASK, severity, &error);
+            sleep(backoff(failures)).await;
+        }
+    }
+}
+
+/// Finds out when the error queue is back, so that no failure has to wait for that answer.
+pub(super) async fn await_error_queue(shared: Arc<Shared>) {
+    const TASK: &str = "reach the error queue, so failures go to the service's own";
+    let mut is_down = shared.is_error_queue_down.subscribe();
+    while is_down.wait_for(|is_down| *is_down).await.is_ok() {
+        let errors = Destination::Errors(Default::default());
+        match errors.declare(&shared.consuming, &shared.config).await {
+            Ok(()) => {
+                shared.tasks.succeeded(TASK);
+                shared.is_error_queue_down.send_replace(false);
+            }
+            Err(error) => {
+                shared.tasks.failed(TASK, Severity::Warning, &error);
+                sleep(Duration::from_secs(2)).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! A small document that a service's processes share, kept in a queue.
+//!
+//! Its messages together are the document. A writer replaces only the messages that it holds, so
+//! none undoes another's work. But while one process holds them, another finds none.
+
+use lapin::options::{BasicAckOptions, BasicGetOptions, BasicNackOptions, BasicPublishOptions};
+use lapin::types::ShortString;
+use lapin::{BasicProperties, Channel, Confirmation};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::link::Link;
+use super::queues::{Arguments, Refusal, is_near_return_limit};
+use super::wire::PERSISTENT;
+use super::{failure, topology};
+use crate::config::RabbitMqConfig;
+use crate::error::Error;
+
+/// The messages of a document, unacknowledged.
+pub(super) struct Notes<'a> {
+    links: Links<'a>,
+    channel: Channel,
+    queue: ShortString,
+    held: usize,
+    must_rewrite: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Links<'a> {
+    pub(super) consuming: &'a Link,
+    pub(super) publishing: &'a Link,
+    pub(super) config: &'a RabbitMqConfig,
+}
+
+impl<'a> Notes<'a> {
+    /// Also gives the parts of the document, oldest first.
+    pub(super) async fn hold<T: DeserializeOwned>(
+        links: Links<'a>,
+        name: &str,
+    ) -> Result<(Self, Vec<T>), Error> {
+        let (link, queue) = (links.consuming, topology::own_name(links.config, name));
+        let channel = link.channel().await?;
+        let mut notes = Self { links, channel, queue, held: 0, must_rewrite: false };
+        let mut parts = Vec::new();
+        loop {
+            let get = notes.channel.basic_get(notes.queue.clone(), BasicGetOptions::default());
+            match Refusal::Missing.allow(link.ask_queue(&notes.queue, get).await)? {
+                Some(Some(got)) => {
+                    parts.extend(serde_json::from_slice(&got.delivery.data).ok());
+                    notes.held += 1;
+                    notes.must_rewrite |= is_near_return_limit(&got.delivery.properties);
+                }
+                Some(None) => return Ok((notes, parts)),
+                None => {
+                    link.ensure_queue(&notes.queue, Arguments::own(links.config.queue_type))
+                        .await?;
+                    notes.channel = link.channel().await?;
+                    return Ok((Self { held: 0, ..notes }, parts));
+                }
+            }
+        }
+    }
+
+    /// Leaves the document as it was found, which is `document`.
+    pub(super) async fn give_back(self, document: &impl Serialize) -> Result<(), Error> {
+        if self.must_rewrite {
+            return self.replace(document).await;
+        }
+        // Closing the channel would return them too, but only after it has answered.
+        if self.held > 0 {
+            let all = BasicNackOptions { multiple: true, requeue: true };
+            self.links.consuming.in_time(self.channel.basic_nack(0, all)).await?;
+        }
+        self.links.consuming.close(self.channel).await;
+        Ok(())
+    }
+
+    pub(super) async fn replace(self, document: &impl Serialize) -> Result<(), Error> {
+        let json = serde_json::to_vec(document).map_err(failure)?;
+        put(self.links.publishing, self.queue, &json).await?;
+        if self.held > 0 {
+            let all = BasicAckOptions { multiple: true };
+            self.links.consuming.in_time(self.channel.basic_ack(0, all)).await?;
+        }
+        self.links.consuming.close(self.channel).await;
+        Ok(())
+    }
+}
+
+/// Adds one message to a queue, on a channel of its own.
+pub(super) async fn put(link: &Link, queue: ShortString, body: &[u8]) -> Result<(), Error> {
+    if let Some(alarm) = link.problem().filter(|_| link.is_blocked()) {
+        return Err(Error::new(crate::ErrorKind::Store, alarm));
+    }
+    let channel = link.channel().await?;
+    let publish = async {
+        channel.confirm_select(Default::default()).await?;
+        let mandatory = BasicPublishOptions { mandatory: true, ..Default::default() };
+        let properties = BasicProperties::default().with_delivery_mode(PERSISTENT);
+        channel.basic_publish("".into(), queue.clone(), mandatory, body, properties).await?.await
+    };
+    let confirmation = link.in_time(publish).await?;
+    link.close(channel).await;
+    match confirmation {
+        Confirmation::Ack(None) => Ok(()),
+        _ => Err(failure(format!("the queue {:?} did not take a message", queue.as_str()))),
+    }
+}
