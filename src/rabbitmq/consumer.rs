@@ -14,7 +14,7 @@ use lapin::options::{BasicCancelOptions, BasicConsumeOptions, BasicQosOptions};
 use lapin::types::FieldTable;
 use lapin::{Channel, Consumer};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::acks::Acks;
 use super::copies::MessageCopy;
@@ -323,6 +323,9 @@ impl<'a> Session<'a> {
         while let Some(tag) = self.copies.next().await {
             self.acks.done(tag);
             self.send_acks().await?;
+        }
+        if let Some(time) = self.acks.under_way_until {
+            sleep_until(time).await;
         }
         self.channel.close(200, "shutting down".into()).await.map_err(failure)
     }

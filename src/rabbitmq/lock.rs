@@ -1,48 +1,63 @@
 //! The right to read the error queue, among all processes and services.
 //!
-//! It belongs to whoever is the only consumer of an empty queue. Each first becomes one and then
-//! counts, so two cannot both have it, and the broker takes it from a process that dies.
+//! It belongs to whoever has been handed a token from a queue with a single active consumer. So the
+//! broker keeps the waiting line, and passes the right on when a process or its node dies.
 
 use std::time::Duration;
 
+use futures_util::{FutureExt, StreamExt};
+use lapin::types::AMQPValue;
 use lapin::{Channel, Consumer};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, timeout};
 
 use super::link::Link;
-use super::queues::{Arguments, Refusal};
-use super::{Shared, failure, topology};
+use super::queues::{self, Arguments, Refusal};
+use super::{Shared, failure, notes, topology};
 use crate::error::Error;
 
 /// How many times `rabbitmq.timeout` to wait for other processes.
 const TIMEOUTS: u32 = 3;
+/// After this, a process cannot tell a token that is held from one that is missing, and adds one.
+const FIRST_WAIT: Duration = Duration::from_millis(50);
+const LATER_WAIT: Duration = Duration::from_secs(5);
 
 pub(super) struct Lock<'a> {
     link: &'a Link,
     channel: Channel,
-    consumer: Consumer,
+    /// Dropping it would cancel it, and pass the right on.
+    tokens: Consumer,
 }
 
 impl<'a> Lock<'a> {
     pub(super) async fn take(shared: &'a Shared) -> Result<Self, Error> {
         let (link, queue) = (&shared.consuming, topology::lock_queue(&shared.config));
         let deadline = Instant::now() + shared.config.timeout * TIMEOUTS;
-        let mut longest_wait = Duration::from_millis(4);
-        while Instant::now() < deadline {
+        let join = async || {
             let (channel, (options, arguments)) = (shared.channel().await?, Default::default());
             let consume = channel.basic_consume(queue.clone(), "".into(), options, arguments);
-            let Some(consumer) = Refusal::Missing.allow(link.in_time(consume).await)? else {
-                Self::declare(shared).await?;
+            Ok((link.ask_queue(&queue, consume).await?, channel))
+        };
+        let (tokens, channel) = match Refusal::Missing.allow(join().await)? {
+            Some(joined) => joined,
+            None => Self::declare(shared).await.and(join().await)?,
+        };
+        let (mut lock, mut wait, mut added) = (Self { link, channel, tokens }, FIRST_WAIT, Ok(()));
+        while Instant::now() < deadline {
+            let Ok(token) = timeout(wait.min(deadline - Instant::now()), lock.tokens.next()).await
+            else {
+                added = notes::put(&shared.publishing, queue.clone(), b"").await;
+                wait = LATER_WAIT;
                 continue;
             };
-            let counted = link.inspect_queue(&channel, &queue).await?;
-            let lock = Self { link, channel, consumer };
-            if counted.is_some_and(|queue| queue.consumer_count() == 1) {
-                return Ok(lock);
+            token.ok_or_else(|| failure("the queue of the lock was deleted"))?.map_err(failure)?;
+            while let Some(Some(Ok(spare))) = lock.tokens.next().now_or_never() {
+                link.in_time(lock.channel.basic_ack(spare.delivery_tag, Default::default()))
+                    .await?;
             }
-            lock.release().await;
-            sleep(longest_wait.mul_f64(fastrand::f64())).await;
-            longest_wait = (longest_wait * 2).min(Duration::from_millis(250));
+            return Ok(lock);
         }
+        lock.release().await;
+        added?;
         Err(failure(format!(
             "another process is reading or changing the queue {:?}; try again later",
             shared.config.error_queue
@@ -51,13 +66,19 @@ impl<'a> Lock<'a> {
 
     /// Always a quorum queue, so that it is there whichever node is down.
     pub(super) async fn declare(shared: &Shared) -> Result<(), Error> {
-        let queue = topology::lock_queue(&shared.config);
-        shared.consuming.ensure_queue(&queue, Arguments::Quorum).await.map(drop)
+        let (link, queue) = (&shared.consuming, topology::lock_queue(&shared.config));
+        let mut arguments = Arguments::Quorum.table();
+        arguments.insert("x-single-active-consumer".into(), AMQPValue::Boolean(true));
+        // The queue's log grows for as long as one message lives.
+        arguments.insert("x-delivery-limit".into(), AMQPValue::LongInt(1000));
+        let channel = link.channel().await?;
+        link.ask_queue(&queue, queues::declare(&channel, &queue, arguments)).await?;
+        link.close(channel).await;
+        Ok(())
     }
 
+    /// The token goes back with the channel.
     pub(super) async fn release(self) {
-        let cancel = self.channel.basic_cancel(self.consumer.tag(), Default::default());
-        let _ = self.link.in_time(cancel).await;
         self.link.close(self.channel).await;
     }
 }

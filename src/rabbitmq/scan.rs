@@ -22,6 +22,7 @@ use lapin::options::{BasicAckOptions, BasicGetOptions, BasicNackOptions};
 use lapin::types::ShortString;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::acks::MOST_UNDER_WAY;
 use super::lock::Lock;
 use super::parked::Parked;
 use super::queues::{Arguments, RETURNS, Refusal};
@@ -37,6 +38,9 @@ const LARGEST_BATCH: usize = 2000;
 const MOST_UNCONFIRMED: usize = 512;
 /// A count that has not changed for this long is final: another program has taken the rest.
 const PATIENCE: Duration = Duration::from_millis(500);
+
+/// How long a channel stays open after many acknowledgements: see [`MOST_UNDER_WAY`].
+const ACKNOWLEDGING: Duration = Duration::from_secs(2);
 
 pub(super) struct Scan<'a> {
     shared: &'a Shared,
@@ -55,6 +59,8 @@ struct Pass<'a> {
     queue: ShortString,
     /// See invariant 2.
     replaces: bool,
+    /// How many acknowledgements it has sent, if the queue is a quorum queue.
+    acknowledged: Option<usize>,
     /// What comes later, such as a replay that failed again, is left alone.
     left: u32,
     /// How many messages the queue has once they are back.
@@ -160,7 +166,8 @@ impl<'a> Pass<'a> {
         if link.inspect_queue(&channel, &queue).await?.is_none() {
             return Ok(None);
         }
-        let replaces = shared.has_return_limit(&queue).await?;
+        let arguments = shared.arguments_of(&queue).await?;
+        let replaces = arguments == Arguments::Quorum;
         if replaces {
             // Nothing may be taken unless copies can be stored. No queue has this name.
             let properties =
@@ -181,6 +188,7 @@ impl<'a> Pass<'a> {
             channel,
             queue,
             replaces,
+            acknowledged: (arguments != Arguments::Classic).then_some(0),
             left: first.message_count.min(most - 1),
             expected: first.message_count.saturating_add(1),
             batch: 16,
@@ -279,6 +287,7 @@ impl<'a> Pass<'a> {
     }
 
     async fn acknowledge(&mut self, tag: u64) -> Result<(), Error> {
+        self.acknowledged.iter_mut().for_each(|count| *count += 1);
         self.shared.consuming.in_time(self.channel.basic_ack(tag, BasicAckOptions::default())).await
     }
 
@@ -313,21 +322,28 @@ impl<'a> Pass<'a> {
             }
             sleep(Duration::from_millis(2)).await;
         }
-        link.close(self.channel).await;
+        if self.acknowledged <= Some(MOST_UNDER_WAY) {
+            link.close(self.channel).await;
+        } else {
+            self.shared.consumers.spawn(async move {
+                sleep(ACKNOWLEDGING).await;
+                let _ = self.channel.close(200, "done".into()).await;
+            });
+        }
         replaced
     }
 }
 
 impl Shared {
     /// Only a declaration tells what arguments a queue has: it fails if they are others.
-    async fn has_return_limit(&self, queue: &ShortString) -> Result<bool, Error> {
+    async fn arguments_of(&self, queue: &ShortString) -> Result<Arguments, Error> {
         let known = self.queue_arguments.lock().get(queue).copied();
         let own = Arguments::own(self.config.queue_type);
         let guesses = [own, Arguments::Quorum, Arguments::Classic, Arguments::UnlimitedQuorum];
         for guess in known.into_iter().chain(guesses) {
             if self.consuming.ensure_queue(queue, guess).await? {
                 self.queue_arguments.lock().insert(queue.clone(), guess);
-                return Ok(guess == Arguments::Quorum);
+                return Ok(guess);
             }
         }
         Err(failure(format!(

@@ -255,7 +255,7 @@ pub(super) fn parked_queue(config: &RabbitMqConfig) -> ShortString {
     own_name(config, "parked")
 }
 
-/// Whoever is this queue's only consumer may read the error queue. All its services share it.
+/// Whoever holds a token of this queue may read the error queue. All its services share it.
 pub(super) fn lock_queue(config: &RabbitMqConfig) -> ShortString {
     ShortString::truncated(format!("sidework.lock.{}", config.error_queue))
 }

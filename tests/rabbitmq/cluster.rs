@@ -6,6 +6,7 @@ use sidework::{Config, Filter, QueueType, RabbitMqConfig};
 
 use crate::faults::is_ready;
 use crate::nodes::{Nodes, Version};
+use crate::peer::Peer;
 use crate::site::{Site, dead_letters, eventually, failing, publish, sorted};
 use crate::support::{Seen, assert_mentions, block_on, secs};
 
@@ -75,6 +76,9 @@ async fn quorum_queues_go_on_without_the_node_that_declared_them(nodes: &Nodes) 
     dead_letters(&host, 3).await;
     dead_letters(&crm, 3).await;
 
+    // As a process does whose node dies while it lists the dead letters.
+    let holder = Peer::connect(&nodes.urls[2]).await;
+    holder.consume(&format!("sidework.lock.{}", site.errors)).await;
     nodes.halt(3, "KILL");
     let other = start(true).subscribe("mail", failing(&failed, usize::MAX)).start().await.unwrap();
     let replica = shop().await.unwrap();

@@ -68,7 +68,7 @@ async fn a_quorum_queue_with_the_brokers_limit_keeps_its_messages_and_their_orde
         Some(&"acme".into())
     );
     let payloads = left.iter().map(|each| each.json()["Message"].as_str().unwrap().to_owned());
-    assert!(payloads.eq((0..40).map(|number| number.to_string())));
+    assert_eq!(Vec::from_iter(payloads), Vec::from_iter((0..40).map(|n| n.to_string())));
     host.shutdown().await;
 }
 

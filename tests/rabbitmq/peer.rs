@@ -79,6 +79,12 @@ impl Peer {
         self.channel.basic_consume_rx(alone).await.unwrap();
     }
 
+    /// Waits for a message, and leaves it unacknowledged.
+    pub(crate) async fn consume(&self, queue: &str) {
+        let consumer = self.channel.basic_consume_rx(BasicConsumeArguments::new(queue, "")).await;
+        consumer.unwrap().1.recv().await.unwrap();
+    }
+
     pub(crate) async fn send(
         &self,
         exchange: &str,
