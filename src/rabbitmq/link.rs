@@ -31,6 +31,7 @@ pub(super) struct Link {
     timeout: Duration,
     /// The last try found nobody to answer it, as opposed to being refused by the broker.
     is_down: AtomicBool,
+    is_closed: AtomicBool,
     connection: Mutex<Result<Arc<Connection>, Error>>,
     /// Failures in a row, and the time of the next try. Whoever holds this connects for all.
     connecting: tokio::sync::Mutex<(u32, Instant)>,
@@ -58,6 +59,7 @@ impl Link {
             name: format!("{} ({role})", config.service()),
             timeout: config.timeout,
             is_down: AtomicBool::new(false),
+            is_closed: AtomicBool::new(false),
             connection: Mutex::new(Err(failure("not connected yet"))),
             connecting: tokio::sync::Mutex::new((0, Instant::now())),
         })
@@ -96,6 +98,9 @@ impl Link {
         }
         let (failures, next_try) = *connecting;
         sleep_until(next_try).await;
+        if self.is_closed.load(Ordering::Relaxed) {
+            return Err(failure("the host has shut down"));
+        }
         let connection = self.connect_to_any_node().await.map(Arc::new);
         let failures = if connection.is_ok() { 0 } else { failures.saturating_add(1) };
         *connecting = (failures, Instant::now() + backoff(failures));
@@ -161,8 +166,9 @@ impl Link {
         self.live().is_some_and(|connection| connection.status().blocked())
     }
 
-    /// Takes the connection away. It closes when its last channel is dropped.
+    /// Takes the connection away for good. It closes when its last channel is dropped.
     pub(super) fn disconnect(&self) -> Option<Arc<Connection>> {
+        self.is_closed.store(true, Ordering::Relaxed);
         std::mem::replace(&mut *self.connection.lock(), Err(failure("the host has shut down"))).ok()
     }
 

@@ -227,13 +227,7 @@ impl Shared {
         }
         for feed in &self.feeds {
             steps.push(self.declare_marker(&feed.line.name).boxed());
-            let declare = async {
-                let channel = link.channel().await?;
-                feed.subscription.declare(link, &channel).await?;
-                link.close(channel).await;
-                Ok(())
-            };
-            steps.push(declare.boxed());
+            steps.push(feed.subscription.declare_first(link).boxed());
         }
         // Side by side, since each queue that is down takes the whole timeout.
         let mut results = futures_util::stream::iter(steps).buffer_unordered(32);
@@ -341,6 +335,7 @@ fn timed_out() -> Error {
 #[async_trait]
 impl Store for Broker {
     fn start(&self) {
+        let watch = |it: Arc<Shared>| it.closing.clone().run_until_cancelled_owned(watch(it));
         tokio::spawn(self.task("reconnect", watch));
         tokio::spawn(self.task("wait for the error queue", copies::await_error_queue));
         for feed in self.0.consumed_feeds() {
@@ -361,13 +356,14 @@ impl Store for Broker {
         consumers.wait().await;
         self.0.remove_marks().await;
         let deleted = self.0.delete_replica_queues().await;
-        closed.cancel();
         // A blocked connection would not read the goodbye. Nothing is lost if one fails.
         let connections = [consuming, publishing].map(Link::disconnect).into_iter().flatten();
         let goodbyes = connections
             .filter(|connection| !connection.status().blocked())
             .map(|connection| async move { connection.close(200, "shutting down".into()).await });
         futures_util::future::join_all(goodbyes.collect::<Vec<_>>()).await;
+        // Only now: lapin logs an error if a channel is dropped while its connection closes.
+        closed.cancel();
         deleted
     }
 

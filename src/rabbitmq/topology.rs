@@ -6,10 +6,11 @@ use std::time::Duration;
 use lapin::Channel;
 use lapin::options::{ExchangeDeclareOptions, QueueBindOptions};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::link::Link;
-use super::queues::{self, Arguments, text};
+use super::queues::{self, Arguments, Refusal, text};
 use super::route::{ExchangeKind, Route};
 use crate::bus::SubscriberLine;
 use crate::config::{QueueType, RabbitMqConfig};
@@ -134,7 +135,9 @@ pub(super) struct Subscription {
     pub(super) binding: Binding,
     pub(super) route: Route,
     pub(super) every_replica: bool,
-    arguments: FieldTable,
+    arguments: Mutex<FieldTable>,
+    /// What the queue has instead, if it was declared under another default type of its virtual host.
+    other_arguments: Option<Arguments>,
 }
 
 impl Subscription {
@@ -199,6 +202,9 @@ impl Subscription {
         if topics.iter().any(|topic| topic.len() > 255) {
             return Err(refuse("topics", "a topic may have at most 255 bytes"));
         }
+        let stated =
+            if queue_type == QueueType::Quorum { Arguments::Quorum } else { Arguments::Classic };
+        let other_arguments = (!every_replica).then_some(stated);
         let binding = Binding {
             subscriber: name.to_string(),
             event: line.source.event.name.to_owned(),
@@ -207,18 +213,42 @@ impl Subscription {
             retired: false,
             former: BTreeSet::new(),
         };
-        Ok(Self { binding, route: route.clone(), every_replica, arguments })
+        Ok(Self {
+            binding,
+            route: route.clone(),
+            every_replica,
+            arguments: arguments.into(),
+            other_arguments,
+        })
     }
 
     pub(super) fn queue(&self) -> ShortString {
         self.binding.queue.as_str().into()
     }
 
+    /// Also finds out with which arguments to declare it from now on.
+    pub(super) async fn declare_first(&self, link: &Link) -> Result<(), Error> {
+        let declare = async || {
+            let channel = link.channel().await?;
+            self.declare(link, &channel).await?;
+            link.close(channel).await;
+            Ok(())
+        };
+        match (declare().await, self.other_arguments) {
+            (Err(error), Some(other)) if Refusal::of(&error) == Some(Refusal::Differs) => {
+                *self.arguments.lock() = other.table();
+                declare().await.map_err(|_| error)
+            }
+            (declared, _) => declared,
+        }
+    }
+
     pub(super) async fn declare(&self, link: &Link, channel: &Channel) -> Result<(), Error> {
         let (exchange, queue) = (self.route.exchange.as_str().into(), self.queue());
+        let arguments = self.arguments.lock().clone();
         let declare = async {
             declare_exchange(channel, &exchange, self.route.kind).await?;
-            queues::declare(channel, &queue, self.arguments.clone()).await?;
+            queues::declare(channel, &queue, arguments).await?;
             for topic in &self.binding.topics {
                 bind(channel, &queue, &exchange, topic).await?;
             }

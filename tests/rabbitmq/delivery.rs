@@ -268,7 +268,8 @@ async fn later_successes_do_not_acknowledge_a_message_that_still_runs() {
     let (peer, queue) = (site.peer().await, site.queue("shop", "mail"));
     peer.has_ready(&queue, 5).await;
     let left = peer.take_all(&queue).await;
-    assert_eq!(Vec::from_iter(left.iter().map(|each| each.json())), [0, 100, 200, 300, 400]);
+    let left = left.iter().map(|each| each.json().as_u64().unwrap());
+    assert_eq!(sorted(left.collect()), [0, 100, 200, 300, 400]);
 }
 
 #[tokio::test]

@@ -185,7 +185,6 @@ async fn we_list_and_replay_their_failures() {
     let host = site.host("shop").subscribe("mail", seen.numbers()).start().await.unwrap();
     let peer = site.peer().await;
     let queue = subscribe(&site, &peer, "none").await;
-    peer.declare_queue(&site.errors, FieldTable::new()).await;
     for (version, by_json) in [(7, false), (8, false), (7, true), (8, true)] {
         let envelope = BasicProperties::default().with_message_type(ERROR_TYPE).finish();
         peer.send("", &site.errors, envelope, their_error(&site, &queue, version, "7")).await;

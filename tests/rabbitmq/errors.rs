@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use amqprs::{BasicProperties, FieldTable, FieldValue};
+use amqprs::{BasicProperties, FieldValue};
 use sidework::{ErrorKind, Filter, Settings};
 
 use crate::easynetq::{properties, their_error};
@@ -46,7 +46,6 @@ async fn listing_and_replaying_leave_the_messages_of_others_in_their_order() {
     let (site, seen) = (Site::new(), Seen::new());
     let (peer, mut theirs) = (site.peer().await, Vec::new());
     let host = site.host("shop").subscribe("mail", failing(&seen, 10)).start().await.unwrap();
-    peer.declare_queue(&site.errors, FieldTable::new()).await;
     for n in 0..10 {
         let error = their_error(&site, "billing", 8, &n.to_string());
         for body in [error, format!("not an error message {n}")] {

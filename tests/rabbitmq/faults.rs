@@ -278,7 +278,8 @@ async fn a_deleted_exchange_comes_back_and_no_accepted_event_vanishes() {
 async fn a_consumer_that_the_broker_refuses_shows_in_the_health() {
     let (site, seen, logs) = (Site::new(), Seen::new(), Logs::text());
     let (peer, queue) = (site.peer().await, site.queue("shop", "mail"));
-    peer.declare_queue(&queue, amqprs::FieldTable::new()).await;
+    // Only a classic queue takes an exclusive consumer.
+    peer.declare_queue(&queue, crate::peer::table([("x-queue-type", "classic".into())])).await;
     peer.consume_exclusively(&queue).await;
     let refusals = Seen::new();
     let noted = refusals.clone();

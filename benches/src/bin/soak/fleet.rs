@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use sidework_benches::proxy::Proxy;
 
-use crate::place::Place;
+use crate::place::{Kind, Place};
 use crate::worker::{ROLE_VARIABLE, Role, SHORT_LEASE};
 
 /// A process that takes longer over SIGTERM would be killed by Docker.
@@ -26,17 +26,20 @@ pub enum Fault {
     Cut,
     /// The database or broker answers no process, for as long as a stop lasts.
     Stall,
+    /// One node of a cluster stops, gracefully or not.
+    Node,
 }
 
 impl Fault {
-    pub const COUNT: usize = Self::Stall as usize + 1;
+    pub const COUNT: usize = Self::Node as usize + 1;
 
     /// A stall stops all work, so it comes less often than the others.
     pub fn pick(random: &mut fastrand::Rng, place: &Place) -> Self {
         // A file has no connection to cut.
-        let kinds = if place.server().is_some() { 4 } else { 3 };
+        let kinds = if place.kind == Kind::Sqlite { 3 } else { 4 };
         match random.usize(..12) {
             0 => Self::Stall,
+            1 | 2 if place.kind == Kind::Cluster => Self::Node,
             _ => [Self::Kill, Self::Terminate, Self::Stop, Self::Cut][random.usize(..kinds)],
         }
     }
@@ -47,7 +50,7 @@ pub struct Fleet(Vec<Member>);
 struct Member {
     role: Role,
     process: Child,
-    proxy: Option<Proxy>,
+    proxies: Vec<Proxy>,
     state: State,
 }
 
@@ -68,21 +71,30 @@ impl Fleet {
     ) -> Result<Self> {
         let mut members = Vec::new();
         for delay in DELAYS.map(Duration::from_millis).into_iter().cycle().take(processes) {
-            let (mut url, mut proxy) = (place.url.clone(), None);
-            if let Some(server) = place.server() {
-                let port = proxy.insert(Proxy::start(server, delay).await?).port;
+            let (mut urls, mut proxies) = (place.urls.clone(), Vec::new());
+            for url in &mut urls {
+                let Some(server) = place.server(url) else { continue };
+                let proxy = Proxy::start(server, delay).await?;
                 url.set_host(Some("127.0.0.1"))?;
-                ensure!(url.set_port(Some(port)).is_ok(), "the URL can have no port");
+                ensure!(url.set_port(Some(proxy.port)).is_ok(), "the URL can have no port");
+                proxies.push(proxy);
             }
+            // Each process starts on another node.
+            urls.rotate_left(members.len() % place.urls.len());
             let mut role = Role {
                 kind: place.kind,
-                url: url.into(),
+                url: Vec::from_iter(urls.into_iter().map(String::from)).join(","),
                 folder: place.folder().into(),
                 life: 0,
                 rate,
                 has_short_lease,
             };
-            members.push(Member { process: spawn(&mut role)?, role, proxy, state: State::Running });
+            members.push(Member {
+                process: spawn(&mut role)?,
+                role,
+                proxies,
+                state: State::Running,
+            });
         }
         Ok(Self(members))
     }
@@ -109,9 +121,10 @@ impl Fleet {
                 member.signal("STOP")?;
                 member.state = State::Stopped { until: Instant::now() + time };
             }
-            Fault::Cut => member.proxy.iter().for_each(Proxy::cut),
-            Fault::Stall if member.proxy.is_none() => place.lock_file(time),
-            Fault::Stall => self.0.iter().flat_map(|it| &it.proxy).for_each(|it| it.stall(time)),
+            Fault::Node => return Ok(place.restart_node(random)),
+            Fault::Cut => member.proxies.iter().for_each(Proxy::cut),
+            Fault::Stall if member.proxies.is_empty() => place.lock_file(time),
+            Fault::Stall => self.0.iter().flat_map(|it| &it.proxies).for_each(|it| it.stall(time)),
         }
         Ok(true)
     }

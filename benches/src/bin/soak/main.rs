@@ -1,10 +1,12 @@
 //! The soak test: several processes under load, with faults at random, and a ledger of every
 //! acknowledged event. A shorter second part has graceful restarts as its only faults.
 //!
-//! `soak [sqlite] [postgres] [rabbitmq] [--events N] [--faults N] [--seconds N] [--seed N]`
+//! `soak [sqlite] [postgres] [rabbitmq] [cluster] [--events N] [--faults N] [--seconds N] [--seed N]`
 
 mod fleet;
 mod ledger;
+#[path = "../../../../tests/support/nodes.rs"]
+mod nodes;
 mod ping;
 mod place;
 mod worker;
@@ -41,9 +43,9 @@ async fn main() -> Result<()> {
     let plan = Plan::from_command_line()?;
     println!("Seed {}.\n", plan.seed);
     println!(
-        "| | events | kill -9 | SIGTERM | SIGSTOP | cuts | stalls | lost | out of order | dead letters | repeats | repeats after SIGTERM | seconds |"
+        "| | events | kill -9 | SIGTERM | SIGSTOP | cuts | stalls | node stops | lost | out of order | dead letters | repeats | repeats after SIGTERM | seconds |"
     );
-    println!("|---|{}", "--:|".repeat(12));
+    println!("|---|{}", "--:|".repeat(13));
     for &kind in &plan.kinds {
         let place = Place::create(kind).await?;
         let soaked = soak(&plan, &place).await;
@@ -75,6 +77,7 @@ async fn soak(plan: &Plan, place: &Place) -> Result<()> {
     }
     fleet.stop().await?;
 
+    place.await_nodes()?;
     ledger.expect_no_repeats()?;
     let mut fleet = Fleet::start(place, PROCESSES, rate / PROCESSES as f64, false).await?;
     let restarts = &mut faults[Fault::Terminate as usize];
@@ -96,7 +99,16 @@ async fn soak(plan: &Plan, place: &Place) -> Result<()> {
         if left > 0 && Instant::now() < deadline {
             continue;
         }
-        let dead = observer.bus().find_dead_letters(&Filter::all(), usize::MAX).await?;
+        // In pages, since one answer from a broker is bounded in bytes.
+        let mut dead = observer.bus().dead_letters(usize::MAX).await?;
+        while let Some(last) = dead.last() {
+            let older = Filter::all().before(last.cursor);
+            let page = observer.bus().find_dead_letters(&older, usize::MAX).await?;
+            if page.is_empty() {
+                break;
+            }
+            dead.extend(page);
+        }
         ledger.read()?;
         let audit = ledger.audit(&dead)?;
         if audit.lost == 0 || Instant::now() > deadline {
@@ -107,13 +119,13 @@ async fn soak(plan: &Plan, place: &Place) -> Result<()> {
     last.stop().await?;
     worker::clean_up(observer).await?;
 
-    let ([kills, terms, stops, cuts, stalls], seconds) = (faults, began.elapsed().as_secs());
+    let ([kills, terms, stops, cuts, stalls, nodes], seconds) = (faults, began.elapsed().as_secs());
     let (name, events) = (place.kind.name(), ledger.acknowledged());
     let ledger::Audit { lost, dead, repeats, graceful_repeats, overtaken } = audit;
-    let overtaken = place.kind.has_keys().then_some(overtaken);
+    let overtaken = place.kind.is_store().then_some(overtaken);
     let disorder = overtaken.map_or("no keys".to_owned(), |count| count.to_string());
     println!(
-        "| {name} | {events} | {kills} | {terms} | {stops} | {cuts} | {stalls} | {lost} | {disorder} | {dead} | {repeats} | {graceful_repeats} | {seconds} |"
+        "| {name} | {events} | {kills} | {terms} | {stops} | {cuts} | {stalls} | {nodes} | {lost} | {disorder} | {dead} | {repeats} | {graceful_repeats} | {seconds} |"
     );
     ensure!(lost == 0, "{lost} deliveries were lost");
     ensure!(overtaken.unwrap_or(0) == 0, "{disorder} deliveries ran out of their key's order");

@@ -73,7 +73,7 @@ pub async fn run(role: Role) -> Result<()> {
 
 /// A host that only looks.
 pub async fn observe(place: &Place) -> Result<Host> {
-    Ok(builder(place.kind, place.url.as_str(), false, false).start().await?)
+    Ok(builder(place.kind, place.urls[0].as_str(), false, false).start().await?)
 }
 
 pub async fn clean_up(observer: Host) -> Result<()> {
@@ -87,7 +87,10 @@ pub async fn clean_up(observer: Host) -> Result<()> {
 
 fn builder(kind: Kind, url: &str, consumes: bool, has_short_lease: bool) -> Builder {
     let mut config = Config::default();
-    if kind == Kind::RabbitMq {
+    if kind == Kind::Cluster {
+        config.rabbitmq.queue_type = sidework::QueueType::Quorum;
+    }
+    if !kind.is_store() {
         config.rabbitmq.url = Some(url.to_owned());
         config.rabbitmq.service = Some("soak".to_owned());
         config.rabbitmq.error_queue = "sidework.soak.errors".to_owned();
@@ -126,7 +129,7 @@ async fn publish(publisher: u64, role: Arc<Role>, cx: ServiceContext, pen: Arc<P
     while cx.token().run_until_cancelled(pace.tick()).await.is_some() {
         // An error means that the event may or may not have been stored.
         let mut single = Publication::new(Ping::new(next));
-        if let Some(key) = key_of(next).filter(|_| role.kind.has_keys()) {
+        if let Some(key) = key_of(next).filter(|_| role.kind.is_store()) {
             single = single.key(key.to_string());
         }
         if bus.publish(single).await.is_ok() {
