@@ -3,7 +3,13 @@ use serde_json::json;
 use crate::shop::{Backend, Order, Shop, on_every_backend, until};
 use crate::{input, run};
 
-on_every_backend!(looks, changes_only_with_consent, publishes_and_pauses, an_export_replays);
+on_every_backend!(
+    looks,
+    changes_only_with_consent,
+    publishes_and_pauses,
+    an_export_replays,
+    a_cursor_picks_one_of_an_id
+);
 
 const ERRORS: [&str; 4] = ["no box 1", "no box 2", "no box 3", "wet"];
 
@@ -106,4 +112,48 @@ async fn stored_text_cannot_drive_the_terminal() {
     }
     let ran = shop.run(0, &["failed", "show", &id, "--json"]).await;
     assert!(ran.stdout.is_ascii() && ran.json()[0]["error"] == text, "{ran:?}");
+}
+
+async fn a_cursor_picks_one_of_an_id(backend: Backend) {
+    let (shop, id) = (Shop::open(backend).await, uuid::Uuid::from_u128(7).to_string());
+    shop.post("pause", json!({"name": "ship"}));
+    for number in 1..=3 {
+        let payload = json!({"number": number, "text": "no"});
+        shop.post(
+            "publish",
+            json!({"id": id, "event": "order", "subscriber": "ship", "payload": payload}),
+        );
+    }
+    shop.post("resume", json!({"name": "ship"}));
+    until("the dead letters", async || shop.dead().await == 3).await;
+    let before = shop.run(0, &["failed", "show", &id, "--json"]).await.json();
+    let cursor = before[1]["cursor"].as_str().unwrap();
+    shop.run(0, &["failed", "show", &id]).await.says(&format!("cursor {cursor}"));
+    shop.run(0, &["failed", "discard", &id, "--cursor", cursor]).await.says("Discarded 1");
+    let after = shop.run(0, &["failed", "show", &id, "--json"]).await.json();
+    assert_eq!(after, json!([before[0], before[2]]));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs RabbitMQ"]
+async fn a_search_that_cannot_read_the_whole_error_queue_says_so() {
+    let shop = Shop::open(Backend::rabbitmq().await).await;
+    let config = &shop.backend.config.rabbitmq;
+    let connection = lapin::Connection::connect(config.url.as_ref().unwrap(), Default::default());
+    let connection = connection.await.unwrap();
+    let channel = connection.create_channel().await.unwrap();
+    for _ in 0..100_000 {
+        let (queue, (options, properties)) =
+            (config.error_queue.as_str().into(), Default::default());
+        channel.basic_publish("".into(), queue, options, b"", properties).await.unwrap();
+    }
+    let bus = shop.host.bus();
+    let depth = async || bus.dead_letter_counts().await.unwrap()[&None];
+    until("a full error queue", async || depth().await == 100_000).await;
+    bus.publish(Order { number: 1, text: "newest".to_owned() }).await.unwrap();
+    until("the failure", async || depth().await == 100_001).await;
+
+    assert_eq!(bus.unlisted_dead_letters().await.unwrap(), 1);
+    let search = shop.run(1, &["failed", "list", "--containing", "newest"]).await;
+    assert!(!search.says("Partial").stdout.contains("No dead letters"));
 }

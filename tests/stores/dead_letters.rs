@@ -13,6 +13,7 @@ suite! {
         pages_filters_and_groups_agree,
         replay_and_discard_take_what_matches,
         a_replay_that_fails_is_left_alone,
+        alternatives_pick_each_letter_once,
         replays_at_once_send_each_letter_once,
         json_reaches_all_subscribers_or_names_its_fault,
     ],
@@ -165,4 +166,25 @@ async fn json_reaches_all_subscribers_or_names_its_fault(store: &Store) {
     host.bus().publish_json(r#"{"event":"number","payload":7}"#).await.unwrap();
     assert_eq!(sorted(done.wait_for(2).await), [("audit", 7), ("mail", 7)]);
     letters(&host, 0).await;
+}
+
+async fn alternatives_pick_each_letter_once(store: &Store) {
+    let Office { host, mended, done } = office(store).await;
+    let bus = host.bus();
+    bus.publish_all((0..4).map(Number)).await.unwrap();
+    let all = letters(&host, 6).await;
+    let counts = [(Some("audit".to_owned()), 2), (Some("mail".to_owned()), 4)];
+    assert_eq!(bus.dead_letter_counts().await.unwrap(), counts.into());
+
+    let smtp_0 = all.iter().find(|record| record.error.contains("smtp 0")).unwrap();
+    let nested = Filter::any([Filter::all().at(smtp_0.cursor), Filter::all().containing("Odd")]);
+    let any = Filter::any([Filter::all().subscriber("audit"), nested]);
+    assert_eq!(bus.find_dead_letters(&any, 9).await.unwrap().len(), 3);
+    let groups = bus.dead_letter_groups(&any, 9).await.unwrap();
+    assert_eq!(Vec::from_iter(groups.iter().map(|group| group.count)), [2, 1]);
+    assert_eq!(bus.discard(&Filter::any([])).await.unwrap(), 0);
+    assert_eq!(bus.discard(&any.clone().subscriber("mail")).await.unwrap(), 1);
+    mended.open();
+    assert_eq!(bus.replay(&any).await.unwrap().replayed, 2);
+    assert_eq!(sorted(done.wait_for(4).await), [0, 1, 2, 3].map(|n| ("audit", n)));
 }

@@ -27,7 +27,8 @@ fn main() -> Result<()> {
         return memory::measure(&options);
     }
     bulk_publishing(&options)?;
-    against_the_limit(&options)
+    against_the_limit(&options)?;
+    dead_letters(&options)
 }
 
 fn contender<'a>(
@@ -83,6 +84,18 @@ fn against_the_limit(options: &Options) -> Result<()> {
         contenders.push(contender("plain", Role::Reference, plain));
         table.measure(&format!("consume/{size}"), contenders)?;
     }
+    table.print();
+    Ok(())
+}
+
+fn dead_letters(options: &Options) -> Result<()> {
+    let title = "50 selected dead letters among 10,000 (messages of the error queue/s)";
+    let mut table = Table::new(options, title, Ratio::Named("of one listing")).default_rounds(3);
+    let contenders = vec![
+        contender("discard", Role::Subject, async |site| ours::pass(site, 50).await),
+        contender("list", Role::Peer, async |site| ours::pass(site, 0).await),
+    ];
+    table.measure("selection", contenders)?;
     table.print();
     Ok(())
 }

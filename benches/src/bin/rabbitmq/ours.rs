@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use sidework::{Builder, Config, Host, Settings};
+use sidework::{Builder, Config, Filter, Host, Settings};
 use sidework_benches::contender::Timing;
 use tokio::sync::Notify;
 
@@ -60,4 +60,27 @@ pub async fn drain(
     let elapsed = progress.0.get().context("no messages")?.elapsed();
     ensure!(report.deliveries.succeeded == load.messages, "{report}");
     site.holds(0).await.map(|()| Timing { items: load.messages, elapsed })
+}
+
+/// Discards this many of 10,000 dead letters. With none, it times their listing.
+pub async fn pass(site: &Site, selected: usize) -> Result<Timing> {
+    let load = Load { bytes: 200, messages: 10_000 };
+    // With no queue to take them, they become dead letters.
+    let (name, channel) = (|| site.name.as_str().into(), site.channel().await?);
+    channel.queue_unbind(name(), name(), "#".into(), Default::default()).await?;
+    let host = builder(site, |_| ()).start().await?;
+    host.bus().publish_all::<Text>(load.events()).await?;
+
+    let mut started = Instant::now();
+    let all = host.bus().dead_letters(usize::MAX).await?;
+    ensure!(all.len() as u64 == load.messages, "{} were listed", all.len());
+    if selected > 0 {
+        let selection = all.iter().step_by(all.len() / selected);
+        let selection = Filter::any(selection.map(|record| Filter::all().at(record.cursor)));
+        started = Instant::now();
+        ensure!(host.bus().discard(&selection).await? == selected as u64, "some were missed");
+    }
+    let elapsed = started.elapsed();
+    host.shutdown().await;
+    Ok(Timing { items: load.messages, elapsed })
 }

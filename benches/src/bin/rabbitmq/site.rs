@@ -51,8 +51,9 @@ impl Site {
 
         let result = measurement(&site).await;
         channel.exchange_delete(name(), Default::default()).await?;
-        let own = ["errors", "registry", "paused.reader"].map(|what| site.own(what).into());
-        for queue in own.into_iter().chain([name()]) {
+        let own = ["errors", "registry", "paused.reader", "parked", "crashes"];
+        let lock = format!("sidework.lock.{}", site.own("errors")).into();
+        for queue in own.map(|what| site.own(what).into()).into_iter().chain([name(), lock]) {
             channel.queue_delete(queue, Default::default()).await?;
         }
         site.connection.close(200, "done".into()).await?;
