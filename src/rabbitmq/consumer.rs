@@ -14,9 +14,9 @@ use lapin::options::{BasicCancelOptions, BasicConsumeOptions, BasicQosOptions};
 use lapin::types::FieldTable;
 use lapin::{Channel, Consumer};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep};
 
-use super::acks::Acks;
+use super::acks::{Acks, MOST_UNDER_WAY};
 use super::copies::MessageCopy;
 use super::crashes::MARKS_TO_GIVE_UP;
 use super::feed::{Feed, Lent, Settled};
@@ -314,6 +314,15 @@ impl<'a> Session<'a> {
         self.copies.push(self.shared.store_copy(copy).map(move |()| tag).boxed());
     }
 
+    /// The broker answers no acknowledgement. But it answers the start and the end of a consumer only
+    /// after the commands before them. The one message that this may take goes back with the channel.
+    async fn await_acks(&mut self) -> lapin::Result<()> {
+        self.channel.basic_qos(1, BasicQosOptions::default()).await?;
+        let (queue, (options, arguments)) = (self.feed.subscription.queue(), Default::default());
+        let consumer = self.channel.basic_consume(queue, "".into(), options, arguments).await?;
+        self.channel.basic_cancel(consumer.tag(), BasicCancelOptions::default()).await
+    }
+
     async fn close(&mut self) -> Result<(), Error> {
         self.adjust().await.map_err(failure)?;
         while let Ok(settled) = self.settled.try_recv() {
@@ -324,8 +333,8 @@ impl<'a> Session<'a> {
             self.acks.done(tag);
             self.send_acks().await?;
         }
-        if let Some(time) = self.acks.under_way_until {
-            sleep_until(time).await;
+        if self.acks.received() > MOST_UNDER_WAY {
+            self.await_acks().await.map_err(failure)?;
         }
         self.channel.close(200, "shutting down".into()).await.map_err(failure)
     }

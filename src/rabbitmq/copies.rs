@@ -43,16 +43,13 @@ impl Shared {
 
     /// Tries twice: the first try may rest on a declaration that no longer holds, or share its
     /// channel with a message that the broker refuses.
-    pub(super) async fn store(&self, message: Outgoing) -> Result<(), Error> {
+    async fn store(&self, message: Outgoing) -> Result<(), Error> {
         match self.send(&self.copies, message.clone()).await {
             Ok(Confirmed::Queued) => return Ok(()),
             Err(error) if self.publishing.problem().is_some() => return Err(error),
             _ => {}
         }
-        match self.send(&self.copies, message).await? {
-            Confirmed::Queued => Ok(()),
-            Confirmed::Returned => Err(failure("no queue takes the message")),
-        }
+        queued(self.send(&self.copies, message).await?)
     }
 
     /// Tries until it succeeds. The original stays unacknowledged meanwhile.
@@ -60,7 +57,10 @@ impl Shared {
         const TASK: &str = "store a retry or an error";
         for failures in 1_u32.. {
             let stored = match &copy {
-                MessageCopy::Queued(message) => self.store(message.clone()).await,
+                // With no timeout, or each wait for a queue that is slow would add a copy.
+                MessageCopy::Queued(message) => {
+                    self.retries.send(message.clone()).await.and_then(queued)
+                }
                 MessageCopy::Parked(parked) => self.park(parked).await,
             };
             let Err(error) = stored else { return self.tasks.succeeded(TASK) };
@@ -70,6 +70,12 @@ impl Shared {
             sleep(backoff(failures)).await;
         }
     }
+}
+
+fn queued(confirmed: Confirmed) -> Result<(), Error> {
+    (confirmed == Confirmed::Queued)
+        .then_some(())
+        .ok_or_else(|| failure("no queue takes the message"))
 }
 
 /// Finds out when the error queue is back, so that no failure has to wait for that answer.

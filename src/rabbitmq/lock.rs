@@ -72,8 +72,13 @@ impl<'a> Lock<'a> {
         // The queue's log grows for as long as one message lives.
         arguments.insert("x-delivery-limit".into(), AMQPValue::LongInt(1000));
         let channel = link.channel().await?;
-        link.ask_queue(&queue, queues::declare(&channel, &queue, arguments)).await?;
+        let found = link.ask_queue(&queue, queues::declare(&channel, &queue, arguments)).await?;
         link.close(channel).await;
+        if (found.message_count(), found.consumer_count()) == (0, 0) {
+            // Now, since none can be added during an alarm, when dead letters may have to go.
+            let _ =
+                timeout(Duration::from_secs(1), notes::put(&shared.publishing, queue, b"")).await;
+        }
         Ok(())
     }
 

@@ -73,9 +73,11 @@ struct Shared {
     publishing: Link,
     consuming: Link,
     events: Sender,
-    /// Retries, errors and replays. On a channel of their own, so that one which the broker refuses
-    /// fails no publisher.
+    /// Errors and replays. On a channel of their own, so that one which the broker refuses fails no
+    /// publisher.
     copies: Sender,
+    /// Apart too, since confirms come in order and a waiting queue may hold its own back.
+    retries: Sender,
     tasks: Arc<TaskHealth>,
     /// When to register next, if at all, and whether that is the first time.
     registration: Mutex<Option<(Instant, bool)>>,
@@ -122,7 +124,8 @@ impl Broker {
             routes = Registry::read(links).await?.routes;
         }
 
-        let [(events, event_requests), (copies, copy_requests)] = [(); 2].map(|()| Sender::new());
+        let [(events, event_requests), (copies, copy_requests), (retries, retry_requests)] =
+            [(); 3].map(|()| Sender::new());
         let broker = Self(Arc::new(Shared {
             config: config.clone(),
             routes,
@@ -131,6 +134,7 @@ impl Broker {
             consuming,
             events,
             copies,
+            retries,
             tasks: Arc::new(TaskHealth::new(config.timeout)),
             registration: Mutex::new((!is_tool).then(|| (Instant::now(), true))),
             is_tool,
@@ -147,7 +151,7 @@ impl Broker {
             broker.0.check_permissions().await?;
             broker.0.declare_all().await.map_err(permissions::lacks_configure)?;
         }
-        for requests in [event_requests, copy_requests] {
+        for requests in [event_requests, copy_requests, retry_requests] {
             tokio::spawn(broker.task("publish", |shared| sender::run(shared, requests)));
         }
         // If the broker blocks publishers, `watch` does it later.

@@ -3,11 +3,14 @@
 //! Its messages together are the document. A writer replaces only the messages that it holds, so
 //! none undoes another's work. But while one process holds them, another finds none.
 
+use std::time::Duration;
+
 use lapin::options::{BasicAckOptions, BasicGetOptions, BasicNackOptions, BasicPublishOptions};
 use lapin::types::ShortString;
 use lapin::{BasicProperties, Channel, Confirmation};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::time::timeout;
 
 use super::link::Link;
 use super::queues::{Arguments, Refusal, is_near_return_limit};
@@ -15,6 +18,8 @@ use super::wire::PERSISTENT;
 use super::{failure, topology};
 use crate::config::RabbitMqConfig;
 use crate::error::Error;
+
+const LONGEST_REWRITE: Duration = Duration::from_secs(1);
 
 /// The messages of a document, unacknowledged.
 pub(super) struct Notes<'a> {
@@ -63,8 +68,11 @@ impl<'a> Notes<'a> {
 
     /// Leaves the document as it was found, which is `document`.
     pub(super) async fn give_back(self, document: &impl Serialize) -> Result<(), Error> {
-        if self.must_rewrite {
-            return self.replace(document).await;
+        // Reading must work during an alarm too.
+        if self.must_rewrite
+            && let Ok(Ok(())) = timeout(LONGEST_REWRITE, self.write(document)).await
+        {
+            return self.remove().await;
         }
         // Closing the channel would return them too, but only after it has answered.
         if self.held > 0 {
@@ -76,8 +84,16 @@ impl<'a> Notes<'a> {
     }
 
     pub(super) async fn replace(self, document: &impl Serialize) -> Result<(), Error> {
+        self.write(document).await?;
+        self.remove().await
+    }
+
+    async fn write(&self, document: &impl Serialize) -> Result<(), Error> {
         let json = serde_json::to_vec(document).map_err(failure)?;
-        put(self.links.publishing, self.queue, &json).await?;
+        put(self.links.publishing, self.queue.clone(), &json).await
+    }
+
+    async fn remove(self) -> Result<(), Error> {
         if self.held > 0 {
             let all = BasicAckOptions { multiple: true };
             self.links.consuming.in_time(self.channel.basic_ack(0, all)).await?;

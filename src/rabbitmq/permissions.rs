@@ -17,6 +17,8 @@ const UNUSED_KEY: &str = "sidework.permission-check";
 
 enum Need {
     Read(ShortString),
+    /// To bind to the exchange with this topic, on which the user may have permissions of their own.
+    ReadTopic(ShortString, ShortString),
     /// To bind the queue.
     WriteQueue(ShortString),
     /// To publish.
@@ -30,7 +32,7 @@ impl Shared {
         let channel = link.channel().await?;
         // The two that the other checks lean on.
         let registry = topology::own_name(config, registry::NAME);
-        let both = unbind_exchange(&channel, DEFAULT_EXCHANGE.into(), registry.clone());
+        let both = unbind_exchange(&channel, DEFAULT_EXCHANGE.into(), registry.clone(), UNUSED_KEY);
         if let Err(error) = link.in_time(both).await {
             let is_write = error.to_string().contains(&format!("'{DEFAULT_EXCHANGE}'"));
             let lacking =
@@ -40,11 +42,26 @@ impl Shared {
         for need in self.needs() {
             let (lacking, checked) = match &need {
                 Need::Read(name) => {
-                    let check = unbind_exchange(&channel, DEFAULT_EXCHANGE.into(), name.clone());
+                    let check = unbind_exchange(
+                        &channel,
+                        DEFAULT_EXCHANGE.into(),
+                        name.clone(),
+                        UNUSED_KEY,
+                    );
+                    (("read", name.as_str()), link.in_time(check).await)
+                }
+                Need::ReadTopic(name, topic) => {
+                    let check = unbind_exchange(
+                        &channel,
+                        DEFAULT_EXCHANGE.into(),
+                        name.clone(),
+                        topic.as_str(),
+                    );
                     (("read", name.as_str()), link.in_time(check).await)
                 }
                 Need::WriteExchange(name) => {
-                    let check = unbind_exchange(&channel, name.clone(), registry.clone());
+                    let check =
+                        unbind_exchange(&channel, name.clone(), registry.clone(), UNUSED_KEY);
                     (("write", name.as_str()), link.in_time(check).await)
                 }
                 Need::WriteQueue(name) => {
@@ -94,7 +111,11 @@ impl Shared {
         }
         for subscription in self.feeds.iter().map(|feed| &feed.subscription) {
             needs.push(Need::WriteQueue(subscription.queue()));
-            needs.push(Need::Read(subscription.route.exchange.as_str().into()));
+            let exchange = subscription.route.exchange.as_str();
+            let topics = subscription.binding.topics.iter();
+            needs.extend(
+                topics.map(|topic| Need::ReadTopic(exchange.into(), topic.as_str().into())),
+            );
         }
         for feed in self.consumed_feeds() {
             needs.push(Need::Read(feed.subscription.queue()));
@@ -121,16 +142,18 @@ async fn unbind_exchange(
     channel: &Channel,
     to: ShortString,
     from: ShortString,
+    key: &str,
 ) -> lapin::Result<()> {
     let (options, arguments) = Default::default();
-    channel.exchange_unbind(to, from, UNUSED_KEY.into(), options, arguments).await
+    channel.exchange_unbind(to, from, key.into(), options, arguments).await
 }
 
 fn named(error: Error, (permission, name): (&str, &str)) -> Error {
     if Refusal::of(&error) != Some(Refusal::Denied) {
         return error;
     }
-    let message = format!("RabbitMQ: the user lacks the `{permission}` permission on {name:?}");
+    let message =
+        format!("the broker's user lacks the `{permission}` permission on {name:?} ({error})");
     Error::new(ErrorKind::Store, message)
 }
 

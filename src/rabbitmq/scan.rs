@@ -57,10 +57,9 @@ struct Pass<'a> {
     shared: &'a Shared,
     channel: Channel,
     queue: ShortString,
-    /// See invariant 2.
-    replaces: bool,
-    /// How many acknowledgements it has sent, if the queue is a quorum queue.
-    acknowledged: Option<usize>,
+    arguments: Arguments,
+    /// How many acknowledgements it has sent.
+    acknowledged: u64,
     /// What comes later, such as a replay that failed again, is left alone.
     left: u32,
     /// How many messages the queue has once they are back.
@@ -167,8 +166,7 @@ impl<'a> Pass<'a> {
             return Ok(None);
         }
         let arguments = shared.arguments_of(&queue).await?;
-        let replaces = arguments == Arguments::Quorum;
-        if replaces {
+        if arguments == Arguments::Quorum {
             // Nothing may be taken unless copies can be stored. No queue has this name.
             let properties =
                 wire::copy_of(&Default::default(), EventId::new(Micros::now()), BTreeMap::new());
@@ -187,8 +185,8 @@ impl<'a> Pass<'a> {
             shared,
             channel,
             queue,
-            replaces,
-            acknowledged: (arguments != Arguments::Classic).then_some(0),
+            arguments,
+            acknowledged: 0,
             left: first.message_count.min(most - 1),
             expected: first.message_count.saturating_add(1),
             batch: 16,
@@ -246,6 +244,8 @@ impl<'a> Pass<'a> {
             Ok(())
         };
         link.in_time(stop).await?;
+        let surplus = self.fetched.split_off(self.fetched.len().min(self.left as usize));
+        surplus.into_iter().for_each(|delivery| self.hold(delivery));
         self.left =
             if has_run_out { 0 } else { self.left.saturating_sub(self.fetched.len() as u32) };
         self.largest = self.fetched.iter().map(|it| it.data.len()).fold(self.largest, usize::max);
@@ -253,7 +253,13 @@ impl<'a> Pass<'a> {
     }
 
     fn hold(&mut self, delivery: Delivery) {
-        if !self.replaces {
+        // A broker can be set to let a quorum queue pass for a classic one. Its messages tell.
+        if self.arguments == Arguments::Classic
+            && wire::header(&delivery.properties, RETURNS).is_some()
+        {
+            self.arguments = Arguments::Quorum;
+        }
+        if self.arguments != Arguments::Quorum {
             return;
         }
         let mut headers = delivery.properties.headers().clone().unwrap_or_default().inner().clone();
@@ -272,6 +278,15 @@ impl<'a> Pass<'a> {
         let Some(copy) = self.undecided.remove(&tag) else { return Ok(()) };
         let sent = async { Ok(self.shared.copies.begin(copy).await.boxed()) };
         self.unconfirmed.push_back((tag, self.shared.in_time(sent).await?));
+        // At once where it can be, since a crash doubles each message whose copy has been stored.
+        while let Some(confirmed) =
+            self.unconfirmed.front_mut().and_then(|it| (&mut it.1).now_or_never())
+        {
+            let tag = self.unconfirmed.pop_front().map_or(0, |(tag, _)| tag);
+            if confirmed? == Confirmed::Queued {
+                self.acknowledge(tag).await?;
+            }
+        }
         self.await_confirms(MOST_UNCONFIRMED).await
     }
 
@@ -287,7 +302,7 @@ impl<'a> Pass<'a> {
     }
 
     async fn acknowledge(&mut self, tag: u64) -> Result<(), Error> {
-        self.acknowledged.iter_mut().for_each(|count| *count += 1);
+        self.acknowledged += 1;
         self.shared.consuming.in_time(self.channel.basic_ack(tag, BasicAckOptions::default())).await
     }
 
@@ -306,9 +321,8 @@ impl<'a> Pass<'a> {
         }
         let replaced = self.replace_the_rest().await;
         // One copy that is refused must not leave the others beside their originals.
-        while !self.unconfirmed.is_empty() && self.shared.outage().is_none() {
-            let _ = self.await_confirms(0).await;
-        }
+        let limit = self.shared.config.timeout;
+        let _ = timeout(limit, async { while self.await_confirms(0).await.is_err() {} }).await;
         let all = BasicNackOptions { multiple: true, requeue: true };
         link.in_time(self.channel.basic_nack(0, all)).await?;
         // The broker does not answer that, and takes its time. See invariant 1.
@@ -322,7 +336,7 @@ impl<'a> Pass<'a> {
             }
             sleep(Duration::from_millis(2)).await;
         }
-        if self.acknowledged <= Some(MOST_UNDER_WAY) {
+        if self.arguments == Arguments::Classic || self.acknowledged <= MOST_UNDER_WAY {
             link.close(self.channel).await;
         } else {
             self.shared.consumers.spawn(async move {

@@ -116,15 +116,13 @@ async fn stored_text_cannot_drive_the_terminal() {
 
 async fn a_cursor_picks_one_of_an_id(backend: Backend) {
     let (shop, id) = (Shop::open(backend).await, uuid::Uuid::from_u128(7).to_string());
-    shop.post("pause", json!({"name": "ship"}));
+    shop.host.pause("ship").await.unwrap();
     for number in 1..=3 {
         let payload = json!({"number": number, "text": "no"});
-        shop.post(
-            "publish",
-            json!({"id": id, "event": "order", "subscriber": "ship", "payload": payload}),
-        );
+        let record = json!({"id": id, "event": "order", "subscriber": "ship", "payload": payload});
+        shop.host.bus().publish_json(&record.to_string()).await.unwrap();
     }
-    shop.post("resume", json!({"name": "ship"}));
+    shop.host.resume("ship").await.unwrap();
     until("the dead letters", async || shop.dead().await == 3).await;
     let before = shop.run(0, &["failed", "show", &id, "--json"]).await.json();
     let cursor = before[1]["cursor"].as_str().unwrap();

@@ -119,6 +119,26 @@ async fn what_a_shutdown_returned_runs_first_and_in_order() {
     host.shutdown().await;
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs RabbitMQ"]
+async fn shutdowns_amid_a_quorum_queues_backlog_repeat_nothing() {
+    let (site, seen) = (Site::new(), Seen::new());
+    let start = async |consumes| {
+        let builder = site.host_with("shop", |config| config.rabbitmq.consume = consumes);
+        let quorum = Settings::new().queue_type(sidework::QueueType::Quorum);
+        builder.subscribe_with("mail", quorum, seen.numbers()).start().await.unwrap()
+    };
+    let web = start(false).await;
+    publish(&web, 0..6000).await;
+    while BTreeSet::from_iter(seen.all()).len() < 6000 {
+        let (goal, host) = ((seen.count() + 500).min(6000), start(true).await);
+        seen.wait_for(goal).await;
+        host.shutdown().await;
+    }
+    assert_eq!(seen.count(), 6000);
+    web.shutdown().await;
+}
+
 #[test]
 #[ignore = "needs RabbitMQ"]
 fn a_clean_shutdown_logs_no_error() {

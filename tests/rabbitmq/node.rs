@@ -39,7 +39,7 @@ impl Nodes {
         self.control(&["set_vm_memory_high_watermark", if raised { "0" } else { "0.6" }]);
     }
 
-    fn set(&self, setting: &str, value: u32) {
+    fn set(&self, setting: &str, value: impl std::fmt::Display) {
         self.control(&["eval", &format!("application:set_env(rabbit, {setting}, {value}).")]);
     }
 }
@@ -73,6 +73,9 @@ fn on_a_node_of_its_own(version: Version) {
         if version == Version::CondaForge {
             node.control(&["add_vhost", "rented", "--default-queue-type", "quorum"]);
             node.control(&["set_permissions", "-p", "rented", "guest", ".*", ".*", ".*"]);
+            the_default_error_queue_is_shared_with_easynetq(&node, "rented").await;
+            // A declaration as a classic queue then succeeds too.
+            node.set("quorum_relaxed_checks_on_redeclaration", true);
             the_default_error_queue_is_shared_with_easynetq(&node, "rented").await;
         }
         a_large_failure_is_parked_and_a_larger_event_refused(&node).await;
@@ -236,6 +239,7 @@ async fn an_alarm_stops_publishers_but_neither_consumers_nor_shutdown(node: &Nod
     assert_eq!(error.kind(), ErrorKind::Store);
     assert_mentions(error, &["alarm"]);
     assert_mentions(host.health().problems.join("\n"), &["alarm"]);
+    assert_eq!(host.bus().discard(&Filter::all()).await.unwrap(), 0);
     // More than the prefetch, so acknowledgements get through.
     gate.open();
     assert_eq!(sorted(seen.wait_for(100).await)[..100], Vec::from_iter(0..100));

@@ -43,6 +43,7 @@ pub(crate) async fn each_that_is_missing_is_named_at_start(node: &Nodes) {
 
     // It is enough for everything.
     grant(node, &site, [""; 3]);
+    node.control(&["set_topic_permissions", "mailer", &site.type_name, ".*", "^#$"]);
     let host = mailer(&site, &seen).start().await.unwrap();
     publish(&host, 7..8).await;
     dead_letters(&host, 1).await;
