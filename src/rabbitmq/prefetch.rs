@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 const LARGEST: usize = 1024;
-const MOST_BYTES: usize = 32 << 20;
+const MOST_BYTES: usize = 16 << 20;
 /// It grows if it is used up twice within this.
 const QUICK: Duration = Duration::from_millis(100);
 /// It shrinks if it is not used up within this.
