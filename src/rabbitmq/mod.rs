@@ -8,6 +8,7 @@ mod address;
 mod consumer;
 mod copies;
 mod crashes;
+mod declare;
 mod dotnet;
 mod feed;
 mod letters;
@@ -17,6 +18,7 @@ mod notes;
 #[cfg(any(feature = "sqlite", feature = "postgres"))]
 pub(crate) mod outbox;
 mod parked;
+mod pass;
 mod permissions;
 mod poll;
 mod prefetch;
@@ -29,6 +31,7 @@ mod scan;
 mod sender;
 mod subscribers;
 mod topology;
+mod watch;
 mod wire;
 
 use std::collections::BTreeMap;
@@ -37,7 +40,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures_util::{FutureExt, StreamExt};
 use lapin::types::ShortString;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -49,19 +51,17 @@ use crate::bus::{
 };
 use crate::config::RabbitMqConfig;
 use crate::error::{Error, ErrorKind};
-use crate::health::{Health, Severity, TaskHealth};
+use crate::health::{Health, TaskHealth};
 use feed::Feed;
 use link::Link;
 use notes::Links;
-use queues::{Arguments, Refusal};
+use queues::Arguments;
 use registry::Registry;
 pub use route::{ExchangeKind, Route};
 use sender::Sender;
-use topology::{Destination, Subscription, check_name};
+use topology::{Subscription, check_name};
 
-const WATCH_EVERY: Duration = Duration::from_millis(500);
 const FIRST_REGISTRATION: Duration = Duration::from_secs(1);
-const REGISTER_EVERY: Duration = Duration::from_secs(10);
 
 pub(crate) struct Broker(Arc<Shared>);
 
@@ -169,7 +169,7 @@ impl Broker {
         const TASK: &str = "pass an event on from the outbox";
         match result {
             Ok(_) => self.0.tasks.succeeded(TASK),
-            Err(error) => self.0.tasks.failed(TASK, Severity::Warning, error),
+            Err(error) => self.0.tasks.failed(TASK, crate::health::Severity::Warning, error),
         }
     }
 
@@ -213,57 +213,12 @@ impl Drop for Broker {
 }
 
 impl Shared {
-    /// Declares at start what would otherwise fail later. A queue whose node is down is left to
-    /// whatever needs it.
-    async fn declare_all(&self) -> Result<(), Error> {
-        let (link, config) = (&self.consuming, &self.config);
-        let exchange = |it: &Route| Destination::Exchange(it.exchange.as_str().into(), it.kind);
-        let failures = [Destination::Errors(ShortString::default()), Destination::Parked];
-        let destinations = self.routes.values().map(exchange).chain(failures);
-        let mut steps: Vec<_> =
-            destinations.map(|it| async move { it.declare(link, config).await }.boxed()).collect();
-        steps.push(lock::Lock::declare(self).boxed());
-        let crashes = self.consumed_feeds().next().map(|_| crashes::NAME);
-        for name in crashes.into_iter().chain([registry::NAME]) {
-            let (queue, own) =
-                (topology::own_name(config, name), Arguments::own(config.queue_type));
-            steps.push(async move { link.ensure_queue(&queue, own).await.map(drop) }.boxed());
-        }
-        for feed in &self.feeds {
-            steps.push(self.declare_marker(&feed.line.name).boxed());
-            steps.push(feed.subscription.declare_first(link).boxed());
-        }
-        // Side by side, since each queue that is down takes the whole timeout.
-        let mut results = futures_util::stream::iter(steps).buffer_unordered(32);
-        while let Some(result) = results.next().await {
-            Refusal::Unavailable.allow(result)?;
-        }
-        Ok(())
-    }
-
     fn consumed_feeds(&self) -> impl Iterator<Item = &Arc<Feed>> {
         self.feeds.iter().filter(|feed| self.config.consume || feed.subscription.every_replica)
     }
 
     fn links(&self) -> Links<'_> {
         Links { consuming: &self.consuming, publishing: &self.publishing, config: &self.config }
-    }
-
-    async fn register_if_due(&self) {
-        const TASK: &str = "register its subscribers";
-        let due = self.registration.lock().filter(|(time, _)| *time <= Instant::now());
-        let Some((_, is_first)) = due else { return };
-        let later = Instant::now() + REGISTER_EVERY;
-        *self.registration.lock() = match self.register(is_first).await {
-            Ok(again) => {
-                self.tasks.succeeded(TASK);
-                again.then_some((later, false))
-            }
-            Err(error) => {
-                self.tasks.failed(TASK, Severity::Warning, &error);
-                Some((later, is_first))
-            }
-        };
     }
 
     /// A channel for a call of the application, which waits no longer than the timeout.
@@ -295,39 +250,6 @@ impl Shared {
     }
 }
 
-/// Reconnects even while nothing needs the broker, so that the health check tells the truth.
-async fn watch(shared: Arc<Shared>) {
-    let mut was_out = false;
-    loop {
-        let outage = shared.outage();
-        match (&outage, was_out) {
-            (Some(error), false) => {
-                tracing::error!(target: "sidework", error, "the broker is out of reach")
-            }
-            (None, true) => {
-                shared.tasks.forget_failures();
-                tracing::info!(target: "sidework", "the broker is back");
-            }
-            _ => {}
-        }
-        was_out = outage.is_some();
-        if !was_out {
-            shared.register_if_due().await;
-            shared.remove_marks().await;
-        } else if !shared.is_tool {
-            // The broker may come back empty.
-            let mut registration = shared.registration.lock();
-            *registration =
-                Some((Instant::now(), registration.is_some_and(|(_, is_first)| is_first)));
-        }
-        let _ = tokio::join!(
-            shared.publishing.connect(),
-            shared.consuming.connect(),
-            tokio::time::sleep(WATCH_EVERY)
-        );
-    }
-}
-
 fn failure(cause: impl Display) -> Error {
     Error::new(ErrorKind::Store, format!("RabbitMQ: {cause}"))
 }
@@ -339,7 +261,7 @@ fn timed_out() -> Error {
 #[async_trait]
 impl Store for Broker {
     fn start(&self) {
-        let watch = |it: Arc<Shared>| it.closing.clone().run_until_cancelled_owned(watch(it));
+        let watch = |it: Arc<Shared>| it.closing.clone().run_until_cancelled_owned(watch::run(it));
         tokio::spawn(self.task("reconnect", watch));
         tokio::spawn(self.task("wait for the error queue", copies::await_error_queue));
         for feed in self.0.consumed_feeds() {

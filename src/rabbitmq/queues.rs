@@ -79,7 +79,7 @@ impl Arguments {
             let kind = if self == Self::Classic { "classic" } else { "quorum" };
             table.insert("x-queue-type".into(), text(kind));
         }
-        // Not -1, which RabbitMQ 3.10 refuses.
+        // Not -1, with which RabbitMQ 3.10 would drop a message at its first return.
         if self == Self::UnlimitedQuorum {
             table.insert("x-delivery-limit".into(), AMQPValue::LongInt(i32::MAX));
         }

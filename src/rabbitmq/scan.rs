@@ -10,37 +10,17 @@
 //! 2. Nothing is returned to a quorum queue that has the broker's limit on returns, since that would
 //!    drop it in the end. Each message is replaced by a copy at the back, which keeps their order.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
-use std::time::Duration;
+use std::collections::VecDeque;
 
-use futures_util::future::BoxFuture;
-use futures_util::{FutureExt, StreamExt};
-use lapin::Channel;
-use lapin::message::Delivery;
-use lapin::options::{BasicAckOptions, BasicGetOptions, BasicNackOptions};
 use lapin::types::ShortString;
-use tokio::time::{Instant, sleep, timeout};
 
-use super::acks::MOST_UNDER_WAY;
 use super::lock::Lock;
 use super::parked::Parked;
-use super::queues::{Arguments, RETURNS, Refusal};
-use super::sender::{Confirmed, Outgoing};
-use super::topology::{Destination, parked_queue};
-use super::{Shared, failure, wire};
-use crate::bus::{EventId, Micros};
+use super::pass::Pass;
+use super::topology::parked_queue;
+use super::{Shared, wire};
+use crate::bus::EventId;
 use crate::error::Error;
-
-/// About how much is fetched at once.
-const BATCH_BYTES: usize = 32 << 20;
-const LARGEST_BATCH: usize = 2000;
-const MOST_UNCONFIRMED: usize = 512;
-/// A count that has not changed for this long is final: another program has taken the rest.
-const PATIENCE: Duration = Duration::from_millis(500);
-
-/// How long a channel stays open after many acknowledgements: see [`MOST_UNDER_WAY`].
-const ACKNOWLEDGING: Duration = Duration::from_secs(2);
 
 pub(super) struct Scan<'a> {
     shared: &'a Shared,
@@ -50,26 +30,6 @@ pub(super) struct Scan<'a> {
     queues: VecDeque<ShortString>,
     /// The last one is being read.
     passes: Vec<Pass<'a>>,
-}
-
-/// The scan of one queue.
-struct Pass<'a> {
-    shared: &'a Shared,
-    channel: Channel,
-    queue: ShortString,
-    arguments: Arguments,
-    /// How many acknowledgements it has sent.
-    acknowledged: u64,
-    /// What comes later, such as a replay that failed again, is left alone.
-    left: u32,
-    /// How many messages the queue has once they are back.
-    expected: u32,
-    fetched: VecDeque<Delivery>,
-    batch: usize,
-    largest: usize,
-    /// By tag: the copies of messages that may yet be removed.
-    undecided: BTreeMap<u64, Outgoing>,
-    unconfirmed: VecDeque<(u64, BoxFuture<'static, Result<Confirmed, Error>>)>,
 }
 
 /// A failure that a scan holds.
@@ -109,9 +69,7 @@ impl<'a> Scan<'a> {
     pub(super) async fn next(&mut self) -> Result<Option<Held>, Error> {
         loop {
             let count = self.passes.len();
-            let Some(pass) =
-                self.passes.last_mut().filter(|it| it.left > 0 || !it.fetched.is_empty())
-            else {
+            let Some(pass) = self.passes.last_mut().filter(|pass| pass.has_more()) else {
                 let Some(queue) = self.queues.pop_front() else { return Ok(None) };
                 self.passes.extend(Pass::begin(self.shared, queue, self.most).await?);
                 continue;
@@ -138,10 +96,7 @@ impl<'a> Scan<'a> {
     }
 
     pub(super) async fn remove(&mut self, place: Place) -> Result<(), Error> {
-        let pass = &mut self.passes[place.pass];
-        pass.undecided.remove(&place.tag);
-        pass.expected = pass.expected.saturating_sub(1);
-        pass.acknowledge(place.tag).await
+        self.passes[place.pass].remove(place.tag).await
     }
 
     pub(super) async fn end(self) -> Result<(), Error> {
@@ -151,219 +106,5 @@ impl<'a> Scan<'a> {
         }
         self.lock.release().await;
         ended
-    }
-}
-
-impl<'a> Pass<'a> {
-    /// `None` if the queue is empty, or there is none.
-    async fn begin(
-        shared: &'a Shared,
-        queue: ShortString,
-        most: u32,
-    ) -> Result<Option<Self>, Error> {
-        let (link, channel) = (&shared.consuming, shared.consuming.channel().await?);
-        if link.inspect_queue(&channel, &queue).await?.is_none() {
-            return Ok(None);
-        }
-        let arguments = shared.arguments_of(&queue).await?;
-        if arguments == Arguments::Quorum {
-            // Nothing may be taken unless copies can be stored. No queue has this name.
-            let properties =
-                wire::copy_of(&Default::default(), EventId::new(Micros::now()), BTreeMap::new());
-            let (destination, body) = (Destination::Queue, Arc::new(""));
-            let probe = Outgoing { destination, routing_key: "amq.none".into(), properties, body };
-            shared.send(&shared.copies, probe).await?;
-        }
-        // Its count is sure, whereas a quorum queue that is slow to answer is declared as empty.
-        let first =
-            link.in_time(channel.basic_get(queue.clone(), BasicGetOptions::default())).await;
-        let Some(first) = Refusal::Missing.allow(first)?.flatten() else {
-            link.close(channel).await;
-            return Ok(None);
-        };
-        Ok(Some(Self {
-            shared,
-            channel,
-            queue,
-            arguments,
-            acknowledged: 0,
-            left: first.message_count.min(most - 1),
-            expected: first.message_count.saturating_add(1),
-            batch: 16,
-            largest: first.delivery.data.len(),
-            fetched: [first.delivery].into(),
-            undecided: BTreeMap::new(),
-            unconfirmed: VecDeque::new(),
-        }))
-    }
-
-    async fn next(&mut self) -> Result<Option<Delivery>, Error> {
-        if self.fetched.is_empty() {
-            self.fetch().await?;
-        }
-        Ok(self.fetched.pop_front())
-    }
-
-    /// A consumer for each batch: held messages use its prefetch up, and no prefetch would mean no
-    /// bound on memory.
-    async fn fetch(&mut self) -> Result<(), Error> {
-        let (link, channel) = (&self.shared.consuming, &self.channel);
-        let count = self.batch.min(BATCH_BYTES / self.largest.max(1)).clamp(1, self.left as usize);
-        self.batch = (self.batch * 8).min(LARGEST_BATCH);
-        let start = async {
-            channel.basic_qos(count as u16, Default::default()).await?;
-            let (options, arguments) = Default::default();
-            channel.basic_consume(self.queue.clone(), "".into(), options, arguments).await
-        };
-        let (mut consumer, mut heard_at) = (link.in_time(start).await?, Instant::now());
-        let mut has_run_out = false;
-        while self.fetched.len() < count && !has_run_out {
-            match timeout(PATIENCE, consumer.next()).await {
-                Ok(delivery) => {
-                    let ended =
-                        || failure(format!("the queue {:?} is gone or down", self.queue.as_str()));
-                    self.fetched.push_back(delivery.ok_or_else(ended)?.map_err(failure)?);
-                    heard_at = Instant::now();
-                }
-                Err(_) if heard_at.elapsed() > self.shared.config.timeout => {
-                    return Err(super::timed_out());
-                }
-                Err(_) => {
-                    let get = channel.basic_get(self.queue.clone(), BasicGetOptions::default());
-                    let got = link.in_time(get).await?;
-                    has_run_out = got.is_none();
-                    self.fetched.extend(got.map(|got| got.delivery));
-                }
-            }
-        }
-        let stop = async {
-            channel.basic_cancel(consumer.tag(), Default::default()).await?;
-            while let Some(delivery) = consumer.next().await {
-                self.fetched.push_back(delivery?);
-            }
-            Ok(())
-        };
-        link.in_time(stop).await?;
-        let surplus = self.fetched.split_off(self.fetched.len().min(self.left as usize));
-        surplus.into_iter().for_each(|delivery| self.hold(delivery));
-        self.left =
-            if has_run_out { 0 } else { self.left.saturating_sub(self.fetched.len() as u32) };
-        self.largest = self.fetched.iter().map(|it| it.data.len()).fold(self.largest, usize::max);
-        Ok(())
-    }
-
-    fn hold(&mut self, delivery: Delivery) {
-        // A broker can be set to let a quorum queue pass for a classic one. Its messages tell.
-        if self.arguments == Arguments::Classic
-            && wire::header(&delivery.properties, RETURNS).is_some()
-        {
-            self.arguments = Arguments::Quorum;
-        }
-        if self.arguments != Arguments::Quorum {
-            return;
-        }
-        let mut headers = delivery.properties.headers().clone().unwrap_or_default().inner().clone();
-        // `CC` would send the copy to further queues.
-        headers.retain(|name, _| ![RETURNS, "CC"].contains(&name.as_str()));
-        let copy = Outgoing {
-            destination: Destination::Queue,
-            routing_key: self.queue.clone(),
-            properties: wire::copy_of(&delivery.properties, EventId::new(Micros::now()), headers),
-            body: Arc::new(delivery.data),
-        };
-        self.undecided.insert(delivery.delivery_tag, copy);
-    }
-
-    async fn keep(&mut self, tag: u64) -> Result<(), Error> {
-        let Some(copy) = self.undecided.remove(&tag) else { return Ok(()) };
-        let sent = async { Ok(self.shared.copies.begin(copy).await.boxed()) };
-        self.unconfirmed.push_back((tag, self.shared.in_time(sent).await?));
-        // At once where it can be, since a crash doubles each message whose copy has been stored.
-        while let Some(confirmed) =
-            self.unconfirmed.front_mut().and_then(|it| (&mut it.1).now_or_never())
-        {
-            let tag = self.unconfirmed.pop_front().map_or(0, |(tag, _)| tag);
-            if confirmed? == Confirmed::Queued {
-                self.acknowledge(tag).await?;
-            }
-        }
-        self.await_confirms(MOST_UNCONFIRMED).await
-    }
-
-    async fn await_confirms(&mut self, most_left: usize) -> Result<(), Error> {
-        while self.unconfirmed.len() > most_left
-            && let Some((tag, confirm)) = self.unconfirmed.pop_front()
-        {
-            if self.shared.in_time(confirm).await? == Confirmed::Queued {
-                self.acknowledge(tag).await?;
-            }
-        }
-        Ok(())
-    }
-
-    async fn acknowledge(&mut self, tag: u64) -> Result<(), Error> {
-        self.acknowledged += 1;
-        self.shared.consuming.in_time(self.channel.basic_ack(tag, BasicAckOptions::default())).await
-    }
-
-    async fn replace_the_rest(&mut self) -> Result<(), Error> {
-        std::mem::take(&mut self.fetched).into_iter().for_each(|delivery| self.hold(delivery));
-        while let Some(&tag) = self.undecided.keys().next() {
-            self.keep(tag).await?;
-        }
-        self.await_confirms(0).await
-    }
-
-    async fn end(mut self) -> Result<(), Error> {
-        let link = &self.shared.consuming;
-        if !self.channel.status().connected() {
-            return Ok(());
-        }
-        let replaced = self.replace_the_rest().await;
-        // One copy that is refused must not leave the others beside their originals.
-        let limit = self.shared.config.timeout;
-        let _ = timeout(limit, async { while self.await_confirms(0).await.is_err() {} }).await;
-        let all = BasicNackOptions { multiple: true, requeue: true };
-        link.in_time(self.channel.basic_nack(0, all)).await?;
-        // The broker does not answer that, and takes its time. See invariant 1.
-        let (mut seen, mut seen_at) = (0, Instant::now());
-        while let Some(queue) = link.inspect_queue(&self.channel, &self.queue).await? {
-            if std::mem::replace(&mut seen, queue.message_count()) != seen {
-                seen_at = Instant::now();
-            }
-            if seen >= self.expected || seen_at.elapsed() > 4 * PATIENCE {
-                break;
-            }
-            sleep(Duration::from_millis(2)).await;
-        }
-        if self.arguments == Arguments::Classic || self.acknowledged <= MOST_UNDER_WAY {
-            link.close(self.channel).await;
-        } else {
-            self.shared.consumers.spawn(async move {
-                sleep(ACKNOWLEDGING).await;
-                let _ = self.channel.close(200, "done".into()).await;
-            });
-        }
-        replaced
-    }
-}
-
-impl Shared {
-    /// Only a declaration tells what arguments a queue has: it fails if they are others.
-    async fn arguments_of(&self, queue: &ShortString) -> Result<Arguments, Error> {
-        let known = self.queue_arguments.lock().get(queue).copied();
-        let own = Arguments::own(self.config.queue_type);
-        let guesses = [own, Arguments::Quorum, Arguments::Classic, Arguments::UnlimitedQuorum];
-        for guess in known.into_iter().chain(guesses) {
-            if self.consuming.ensure_queue(queue, guess).await? {
-                self.queue_arguments.lock().insert(queue.clone(), guess);
-                return Ok(guess);
-            }
-        }
-        Err(failure(format!(
-            "cannot read the queue {:?}: another program declared it, with arguments under which \
-             reading could drop a message. Set rabbitmq.error_queue to a queue of sidework's own",
-            queue.as_str()
-        )))
     }
 }

@@ -38,6 +38,7 @@ async fn retries_outlast_the_node_of_their_queue(nodes: &Nodes) {
     nodes.halt(3, "KILL");
     is_ready(&host, false).await;
     assert!(host.backlogs().await.is_err() && host.bus().dead_letters(1).await.is_err());
+    host.bus().publish(crate::support::Number(9)).await.unwrap_err();
     peer.has_ready(&waiting, 0).await;
     assert_eq!(seen.count(), 5);
 

@@ -37,11 +37,11 @@ async fn tls_verifies_the_server(_: &Store) {
         format!("{}?sslmode=verify-full&sslrootcert={}", server.url, folder.join(root).display())
     };
     let seen = Seen::new();
-    let host = at(&url("data/server.crt")).subscribe("a", seen.numbers()).start().await.unwrap();
+    let host = at(url("data/server.crt")).subscribe("a", seen.numbers()).start().await.unwrap();
     host.bus().publish(Number(1)).await.unwrap();
     assert_eq!(seen.wait_for(1).await, [1]);
-    assert_mentions(at(&url("other.crt")).start().await.unwrap_err(), &["certificate"]);
-    let plain = at(&format!("{}?sslmode=disable", server.url));
+    assert_mentions(at(url("other.crt")).start().await.unwrap_err(), &["certificate"]);
+    let plain = at(format!("{}?sslmode=disable", server.url));
     assert_mentions(plain.start().await.unwrap_err(), &["no encryption"]);
 }
 
