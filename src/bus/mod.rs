@@ -26,17 +26,19 @@ pub(crate) use delivery::{Delivery, Payload, Wiring};
 pub(crate) use event::{AnyEvent, EventType, Micros};
 pub use event::{Event, EventId, Publication};
 pub(crate) use fan_out::{SubscriberLine, WhenFull};
+#[cfg(any(feature = "sqlite", feature = "postgres", feature = "rabbitmq"))]
+pub(crate) use filter::error_group;
 pub use filter::{Cursor, ErrorGroup, Filter, Replayed};
 pub use record::FailureRecord;
 pub use remote::Backlog;
+#[cfg(any(feature = "sqlite", feature = "postgres"))]
+pub(crate) use remote::TickState;
 pub(crate) use remote::{Calendar, Fate, Message, Parcel, Store, TickChange, Verdict};
 pub(crate) use routes::Routes;
 pub(crate) use subscriber::Subscription;
 pub use subscriber::{Dependencies, Registration, Subscriber};
 #[cfg(feature = "testing")]
 pub(crate) use {context::Desk, event::check_round_trip};
-#[cfg(any(feature = "sqlite", feature = "postgres"))]
-pub(crate) use {filter::error_group, remote::TickState};
 
 /// Publishes events to isolated subscribers, and replays their failures. Clones are cheap.
 ///

@@ -153,7 +153,7 @@ impl<'a> Session<'a> {
                 _ = self.paused.changed() => {}
                 () = &mut next_review => {
                     let is_stalled = self.copies.len() >= self.prefetch.count().into()
-                        && self.copied_at.elapsed() > REVIEW_EVERY;
+                        && self.copied_at.elapsed() > self.shared.config.timeout;
                     self.feed.is_stalled.store(is_stalled, Ordering::Relaxed);
                     next_review.as_mut().reset(Instant::now() + REVIEW_EVERY);
                 }
