@@ -74,8 +74,8 @@ pub async fn pass(site: &Site, selected: usize) -> Result<Timing> {
     let mut started = Instant::now();
     let all = host.bus().dead_letters(usize::MAX).await?;
     ensure!(all.len() as u64 == load.messages, "{} were listed", all.len());
-    if selected > 0 {
-        let selection = all.iter().step_by(all.len() / selected);
+    if let Some(step) = all.len().checked_div(selected) {
+        let selection = all.iter().step_by(step);
         let selection = Filter::any(selection.map(|record| Filter::all().at(record.cursor)));
         started = Instant::now();
         ensure!(host.bus().discard(&selection).await? == selected as u64, "some were missed");
