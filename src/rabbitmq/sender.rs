@@ -19,7 +19,7 @@ use crate::error::Error;
 /// How many messages may await their confirm, and how many more their turn.
 pub(super) const WINDOW: usize = 2048;
 /// How many bytes of bodies may await their turn or their confirm.
-const WINDOW_BYTES: usize = 64 << 20;
+const WINDOW_BYTES: usize = 16 << 20;
 /// Topics can be without number, and each has an error exchange.
 const MOST_REMEMBERED: usize = 1000;
 
