@@ -16,13 +16,18 @@ const DEFAULT_EXCHANGE: &str = "amq.default";
 const UNUSED_KEY: &str = "sidework.permission-check";
 
 enum Need {
-    Read(ShortString),
-    /// To bind to the exchange with this topic, on which the user may have permissions of their own.
-    ReadTopic(ShortString, ShortString),
+    /// A name and a routing key: a topic exchange may give the user permissions for each key.
+    Read(ShortString, ShortString),
     /// To bind the queue.
     WriteQueue(ShortString),
     /// To publish.
     WriteExchange(ShortString),
+}
+
+impl Need {
+    fn read(name: ShortString) -> Self {
+        Self::Read(name, UNUSED_KEY.into())
+    }
 }
 
 impl Shared {
@@ -41,21 +46,12 @@ impl Shared {
         }
         for need in self.needs() {
             let (lacking, checked) = match &need {
-                Need::Read(name) => {
+                Need::Read(name, key) => {
                     let check = unbind_exchange(
                         &channel,
                         DEFAULT_EXCHANGE.into(),
                         name.clone(),
-                        UNUSED_KEY,
-                    );
-                    (("read", name.as_str()), link.in_time(check).await)
-                }
-                Need::ReadTopic(name, topic) => {
-                    let check = unbind_exchange(
-                        &channel,
-                        DEFAULT_EXCHANGE.into(),
-                        name.clone(),
-                        topic.as_str(),
+                        key.as_str(),
                     );
                     (("read", name.as_str()), link.in_time(check).await)
                 }
@@ -94,13 +90,13 @@ impl Shared {
         let config = &self.config;
         let errors = ShortString::from(config.error_queue.as_str());
         let mut needs = vec![
-            Need::Read(errors.clone()),
-            Need::Read(topology::parked_queue(config)),
-            Need::Read(topology::lock_queue(config)),
+            Need::read(errors.clone()),
+            Need::read(topology::parked_queue(config)),
+            Need::read(topology::lock_queue(config)),
         ];
         let exchange = Destination::Errors(ShortString::default()).exchange(config);
         if !exchange.is_empty() {
-            let read = Need::Read(exchange.clone());
+            let read = Need::read(exchange.clone());
             needs.extend([Need::WriteQueue(errors), Need::WriteExchange(exchange), read]);
         }
         // A service may well subscribe to an event that it is not allowed to publish.
@@ -113,20 +109,18 @@ impl Shared {
             needs.push(Need::WriteQueue(subscription.queue()));
             let exchange = subscription.route.exchange.as_str();
             let topics = subscription.binding.topics.iter();
-            needs.extend(
-                topics.map(|topic| Need::ReadTopic(exchange.into(), topic.as_str().into())),
-            );
+            needs.extend(topics.map(|topic| Need::Read(exchange.into(), topic.as_str().into())));
         }
         for feed in self.consumed_feeds() {
-            needs.push(Need::Read(feed.subscription.queue()));
-            needs.push(Need::Read(topology::pause_marker(config, &feed.line.name)));
+            needs.push(Need::read(feed.subscription.queue()));
+            needs.push(Need::read(topology::pause_marker(config, &feed.line.name)));
         }
         if self.consumed_feeds().next().is_some() {
-            needs.push(Need::Read(topology::own_name(config, crashes::NAME)));
+            needs.push(Need::read(topology::own_name(config, crashes::NAME)));
         }
         if self.has_retries() {
             needs.extend(
-                [Need::Read, Need::WriteQueue, Need::WriteExchange]
+                [Need::read, Need::WriteQueue, Need::WriteExchange]
                     .map(|need| need(waiting_name(self))),
             );
         }

@@ -4,8 +4,8 @@ use lapin::Channel;
 use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 
-use super::failure;
 use super::link::Link;
+use super::{failure, wire};
 use crate::config::QueueType;
 use crate::error::Error;
 
@@ -137,7 +137,7 @@ pub(super) async fn declare(
 
 /// Whether its queue may soon drop the message, if it is returned again.
 pub(super) fn is_near_return_limit(properties: &lapin::BasicProperties) -> bool {
-    let returns = properties.headers().as_ref().and_then(|it| it.inner().get(RETURNS));
+    let returns = wire::header(properties, RETURNS);
     returns.and_then(AMQPValue::as_long_long_int).is_some_and(|count| count >= MOST_RETURNS)
 }
 
