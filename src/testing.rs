@@ -5,12 +5,14 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
-use crate::bus::{Bus, Context, Dependencies, Desk, Event, EventId, Micros, Routes, Subscriber};
+use crate::backend::Setup;
+use crate::backend::recording::{Recording, check_round_trip};
+use crate::bus::{Bus, Context, ContextInner, Dependencies, Subscriber};
 use crate::config::{Config, Settings};
-use crate::queue::line::{Control, Quiet, Turn};
-use crate::queue::{Queue, Runtime};
+use crate::engine::{AnyExecutor, AttemptInfo, Runtime};
+use crate::event::{Envelope, Event, EventType, Message, Micros, encode};
+use crate::host::{Builder, Handle};
+use crate::queue::Queue;
 use crate::work::{Counts, JobOutput, JobResult};
 
 /// A queue and a bus that record what they are given, and run nothing unasked.
@@ -32,10 +34,10 @@ use crate::work::{Counts, JobOutput, JobResult};
 /// assert_eq!(recorder.run_jobs().await.succeeded, 1);
 /// # Ok(()) }
 /// ```
-#[derive(Debug)]
 pub struct Recorder {
     queue: Queue,
     bus: Bus,
+    recording: Arc<Recording>,
     dependencies: Dependencies,
 }
 
@@ -57,16 +59,19 @@ impl Recorder {
     /// Outside a tokio runtime, or if the settings are impossible.
     #[track_caller]
     pub fn with_settings(settings: &Settings) -> Self {
-        let (config, runtime) = (Config::default(), Runtime::current());
+        let (mut config, runtime) = (Config::default(), Runtime::current(crate::new_meter));
+        // The application's own limit is not known here.
+        config.bus.max_payload = usize::MAX;
         let policy =
             config.queue_policy(Queue::DEFAULT_NAME, settings).expect("impossible settings");
         let queue = Queue::new(Queue::DEFAULT_NAME, policy, &runtime);
         queue.pause();
-        queue.line.open();
-        let mut routes =
-            Routes::new(&config, &[], false, [].into(), &runtime).expect("the defaults are valid");
-        routes.recording = Some(Mutex::default());
-        Self { queue, bus: Bus { routes: Arc::new(routes) }, dependencies: Dependencies::default() }
+        queue.executor.open();
+        let bus =
+            Bus::new(&config, &[], &Setup::default(), &runtime).expect("the defaults are valid");
+        let recording = Arc::<Recording>::default();
+        bus.0.router.remotes.get_or_init(|| recording.as_remotes());
+        Self { queue, bus, recording, dependencies: Dependencies::default() }
     }
 
     /// Adds a dependency for [`deliver_to`](Self::deliver_to).
@@ -93,12 +98,16 @@ impl Recorder {
 
     /// The names of the jobs that wait. A job with no name has its `file:line`.
     pub fn jobs(&self) -> Vec<String> {
-        self.queue.line.waiting_names()
+        self.queue.executor.describe_waiting().into_iter().map(|(name, _)| name).collect()
     }
 
     /// The published events of one type, in order.
     pub fn events<E: Event>(&self) -> Vec<Arc<E>> {
-        self.recorded().into_iter().filter_map(|(_, event)| event.downcast().ok()).collect()
+        let event = |message: &Message| {
+            let (value, _) = message.value.clone()?;
+            value.into_event(&EventType::of::<E>()).ok()?.downcast().ok()
+        };
+        self.recording.0.lock().iter().filter_map(event).collect()
     }
 
     /// # Panics
@@ -119,12 +128,10 @@ impl Recorder {
     #[track_caller]
     pub fn assert_published<E: Event>(&self, matches: impl Fn(&E) -> bool) {
         if !self.events::<E>().iter().any(|event| matches(event)) {
-            let describe = |(name, event): (&str, crate::bus::AnyEvent)| {
-                let json =
-                    event.downcast_ref::<E>().and_then(|event| serde_json::to_string(event).ok());
-                format!("\n  {name} {}", json.unwrap_or_default())
+            let describe = |Message { event, payload, .. }: &Message| {
+                format!("\n  {event} {}", if event == E::NAME { payload } else { "" })
             };
-            let published: String = self.recorded().into_iter().map(describe).collect();
+            let published: String = self.recording.0.lock().iter().map(describe).collect();
             panic!("no matching {:?} was published; the bus got:{published}", E::NAME);
         }
     }
@@ -133,7 +140,7 @@ impl Recorder {
     /// counts so far.
     pub async fn run_jobs(&self) -> Counts {
         self.queue.resume();
-        self.queue.line.quiet(Quiet::Idle).await;
+        self.queue.executor.idle(true).await;
         self.queue.pause();
         self.queue.stats().counts
     }
@@ -151,12 +158,11 @@ impl Recorder {
     where
         Fut: Future<Output: JobOutput<Value = ()>>,
     {
-        crate::bus::check_round_trip(&event)?;
-        let desk = Arc::new(Desk { queue: self.queue(), bus: self.bus(), seat: None });
-        let (turn, now) = (Turn { id: 0, attempt: 1, token: None }, Micros::now());
-        handler(Arc::new(event), Context::new(desk, &turn, EventId::new(now), now))
-            .await
-            .into_result()
+        check_round_trip(&encode(&event)?, EventType::of::<E>().decode)?;
+        let inner = Arc::new(ContextInner { queue: self.queue(), bus: self.bus(), slot: None });
+        let info = AttemptInfo { id: 0, attempt: 1, token: None };
+        let cx = Context::new(inner, Envelope::new(Micros::now(), None), &info);
+        handler(Arc::new(event), cx).await.into_result()
     }
 
     /// As [`deliver`](Self::deliver), for a [`Subscriber`] type.
@@ -168,15 +174,51 @@ impl Recorder {
         let subscriber = S::build(&self.dependencies)?;
         self.deliver(event, |event, cx| subscriber.handle(event, cx)).await
     }
-
-    fn recorded(&self) -> Vec<(&'static str, crate::bus::AnyEvent)> {
-        self.bus.routes.recording.iter().flat_map(|recording| recording.lock().clone()).collect()
-    }
 }
 
 impl Drop for Recorder {
     fn drop(&mut self) {
-        self.queue.line.forget_waiting();
-        self.queue.line.halt();
+        // First, or halting would warn of jobs that were never meant to run.
+        self.queue.executor.dismiss_waiting();
+        self.queue.executor.halt();
+    }
+}
+
+impl std::fmt::Debug for Recorder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Recorder").finish_non_exhaustive()
+    }
+}
+
+impl Builder {
+    /// Tells schedules in memory the time of day, so that a test can set the date or move the
+    /// clock.
+    pub fn wall_clock(
+        mut self,
+        now: impl Fn() -> std::time::SystemTime + Send + Sync + 'static,
+    ) -> Self {
+        self.wall_clock = Some(Arc::new(now));
+        self
+    }
+}
+
+impl Handle {
+    /// Waits until no work runs or waits, including follow-ups, delays and retries. Paused work and
+    /// future ticks of schedules do not count.
+    ///
+    /// That includes what a store or broker holds for the subscribers that this process runs.
+    pub async fn idle(&self) {
+        let (host, bus) = (&self.inner, &self.inner.bus.0);
+        let inboxes = Vec::from_iter(bus.inboxes.values());
+        loop {
+            let activity = host.idle(true).await;
+            // Work that ran meanwhile may have published after the store was asked.
+            if host.stopping.is_cancelled()
+                || (bus.router.is_drained(&inboxes).await && host.idle(true).await == activity)
+            {
+                return;
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        }
     }
 }

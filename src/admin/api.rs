@@ -18,9 +18,9 @@ use crate::{Error, ErrorKind};
 /// Room for a log line that holds the largest payload that can be replayed, escaped.
 const LARGEST_RECORD: usize = 513 << 20;
 
-pub(super) type Shared = State<Arc<Admin>>;
+pub(super) type AdminState = State<Arc<Admin>>;
 pub(super) type Body<T> = Result<Json<T>, JsonRejection>;
-pub(super) type Answer<T = Value> = Result<Json<T>, Refusal>;
+pub(super) type ApiResult<T = Value> = Result<Json<T>, ApiError>;
 
 pub(super) fn routes() -> Router<Arc<Admin>> {
     Router::new()
@@ -39,19 +39,19 @@ pub(super) fn routes() -> Router<Arc<Admin>> {
         .route("/metrics", get(prometheus::get))
 }
 
-pub(super) async fn health(State(admin): Shared) -> impl IntoResponse {
+pub(super) async fn health(State(admin): AdminState) -> impl IntoResponse {
     let ready = admin.host.health().is_ready();
     let status = if ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     (status, Json(json!({ "ready": ready })))
 }
 
 /// The work that has run longest.
-async fn running(State(admin): Shared) -> Answer {
+async fn running(State(admin): AdminState) -> ApiResult {
     const MOST: usize = 200;
     let stats = admin.host.stats();
     let mut all = Vec::new();
-    for line in stats.queues.iter().chain(&stats.subscribers).filter(|line| line.running > 0) {
-        all.extend(admin.host.running(&line.name)?.into_iter().map(|work| (&line.name, work)));
+    for row in stats.queues.iter().chain(&stats.subscribers).filter(|row| row.running > 0) {
+        all.extend(admin.host.running(&row.name)?.into_iter().map(|work| (&row.name, work)));
     }
     all.sort_by_key(|(_, work)| std::cmp::Reverse(work.running_for));
     let shown = all.iter().take(MOST).map(|(name, work)| {
@@ -67,7 +67,7 @@ async fn running(State(admin): Shared) -> Answer {
     Ok(Json(json!({ "total": all.len(), "running": shown.collect::<Vec<_>>() })))
 }
 
-async fn publish(State(admin): Shared, record: Result<String, StringRejection>) -> Answer {
+async fn publish(State(admin): AdminState, record: Result<String, StringRejection>) -> ApiResult {
     let record = record?;
     let id = admin.change(async move |host| host.bus().publish_json(&record).await).await?;
     Ok(Json(json!({ "id": id.0 })))
@@ -79,18 +79,18 @@ struct Named {
     name: String,
 }
 
-async fn pause(State(admin): Shared, body: Body<Named>) -> Answer {
+async fn pause(State(admin): AdminState, body: Body<Named>) -> ApiResult {
     let name = body?.0.name;
     admin.change(async move |host| host.pause(&name).await.map(|()| json!({"paused": true}))).await
 }
 
-async fn resume(State(admin): Shared, body: Body<Named>) -> Answer {
+async fn resume(State(admin): AdminState, body: Body<Named>) -> ApiResult {
     let name = body?.0.name;
     let resumed = |()| json!({ "paused": false });
     admin.change(async move |host| host.resume(&name).await.map(resumed)).await
 }
 
-async fn retire(State(admin): Shared, body: Body<Named>) -> Answer {
+async fn retire(State(admin): AdminState, body: Body<Named>) -> ApiResult {
     let name = body?.0.name;
     let retired = |count| json!({ "dead_letters": count });
     admin.change(async move |host| host.retire(&name).await.map(retired)).await
@@ -103,19 +103,19 @@ struct Work {
     id: String,
 }
 
-async fn cancel(State(admin): Shared, body: Body<Work>) -> Answer {
+async fn cancel(State(admin): AdminState, body: Body<Work>) -> ApiResult {
     let Work { name, id } = body?.0;
-    let id = id.parse().map_err(|_| Refusal::invalid("\"id\" is not the id of running work"))?;
+    let id = id.parse().map_err(|_| ApiError::invalid("\"id\" is not the id of running work"))?;
     Ok(Json(json!({ "cancelled": admin.host.cancel_anywhere(&name, id).await? })))
 }
 
 /// An answer of the form `{"error": ".."}`.
-pub(super) struct Refusal {
+pub(super) struct ApiError {
     status: StatusCode,
     message: String,
 }
 
-impl Refusal {
+impl ApiError {
     pub(super) fn new(status: StatusCode, message: impl Display) -> Self {
         Self { status, message: message.to_string() }
     }
@@ -129,13 +129,13 @@ impl Refusal {
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         (self.status, Json(json!({ "error": self.message }))).into_response()
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let status = match error.kind() {
             ErrorKind::Invalid => StatusCode::BAD_REQUEST,
@@ -151,19 +151,19 @@ impl From<Error> for Refusal {
     }
 }
 
-impl From<JsonRejection> for Refusal {
+impl From<JsonRejection> for ApiError {
     fn from(rejection: JsonRejection) -> Self {
         Self::invalid(rejection.body_text())
     }
 }
 
-impl From<QueryRejection> for Refusal {
+impl From<QueryRejection> for ApiError {
     fn from(rejection: QueryRejection) -> Self {
         Self::invalid(rejection.body_text())
     }
 }
 
-impl From<StringRejection> for Refusal {
+impl From<StringRejection> for ApiError {
     fn from(rejection: StringRejection) -> Self {
         Self::invalid(rejection.body_text())
     }

@@ -13,28 +13,28 @@ use crate::Error;
 
 /// An answer is kept this many times as long as the quicker of the last two took. That bounds the
 /// store's share of the work, and one stall changes nothing.
-const REST_FACTOR: u32 = 250;
-const SHORTEST_REST: Duration = Duration::from_secs(1);
-const LONGEST_REST: Duration = Duration::from_secs(60);
+const LIFETIME_FACTOR: u32 = 250;
+const SHORTEST_LIFETIME: Duration = Duration::from_secs(1);
+const LONGEST_LIFETIME: Duration = Duration::from_secs(60);
 /// How long a request waits for a new answer when there is an older one to give.
-const PATIENCE: Duration = Duration::from_millis(250);
+const LONGEST_WAIT: Duration = Duration::from_millis(250);
 const MOST_KEYS: usize = 32;
 
-pub(super) struct Reading<T> {
+pub(super) struct Cached<T> {
     pub(super) result: Result<T, Error>,
     pub(super) taken: Instant,
     took: Duration,
     expires: Instant,
 }
 
-impl<T> Reading<T> {
+impl<T> Cached<T> {
     /// Whether a page that has been polling all along could be showing it.
     fn is_recent(&self) -> bool {
         Instant::now() < self.expires + Duration::from_secs(5)
     }
 }
 
-type Latest<T> = Option<Arc<Reading<T>>>;
+type Latest<T> = Option<Arc<Cached<T>>>;
 
 /// Runs at most one query for each key at a time.
 pub(super) struct Cache<K, T> {
@@ -58,7 +58,7 @@ impl<K: Eq + Hash + Default, T: Send + Sync + 'static> Cache<K, T> {
         let has_older = slot.borrow().is_some();
         let query_ends = async { while slot.changed().await.is_ok() {} };
         if has_older {
-            let _ = tokio::time::timeout(PATIENCE, query_ends).await;
+            let _ = tokio::time::timeout(LONGEST_WAIT, query_ends).await;
         } else {
             query_ends.await;
         }
@@ -68,7 +68,7 @@ impl<K: Eq + Hash + Default, T: Send + Sync + 'static> Cache<K, T> {
     /// The answer that a page which is open now would show. It starts no query.
     pub(super) fn peek(&self, key: &K) -> Latest<T> {
         let latest = self.slots.lock().get(key)?.borrow().clone();
-        latest.filter(|reading| reading.is_recent())
+        latest.filter(|cached| cached.is_recent())
     }
 
     pub(super) fn clear(&self) {
@@ -105,9 +105,9 @@ impl<K: Eq + Hash + Default, T: Send + Sync + 'static> Cache<K, T> {
             let taken = Instant::now();
             let took = taken - began;
             let usual = took_before.filter(|_| result.is_ok()).unwrap_or_default().min(took);
-            let rest = usual * REST_FACTOR;
-            let expires = taken + rest.clamp(SHORTEST_REST, LONGEST_REST);
-            sender.send_replace(Some(Arc::new(Reading { result, taken, took, expires })));
+            let lifetime = usual * LIFETIME_FACTOR;
+            let expires = taken + lifetime.clamp(SHORTEST_LIFETIME, LONGEST_LIFETIME);
+            sender.send_replace(Some(Arc::new(Cached { result, taken, took, expires })));
         });
         slot
     }

@@ -8,7 +8,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
 
-use super::api::Refusal;
+use super::api::ApiError;
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
@@ -44,7 +44,7 @@ pub(super) async fn require_token(
     if token.admits(&request) {
         return next.run(request).await;
     }
-    let refusal = Refusal::new(StatusCode::UNAUTHORIZED, "the admin token is missing or wrong");
+    let refusal = ApiError::new(StatusCode::UNAUTHORIZED, "the admin token is missing or wrong");
     ([(header::WWW_AUTHENTICATE, "Bearer")], refusal).into_response()
 }
 
@@ -67,7 +67,7 @@ pub(super) async fn protect(request: Request, next: Next) -> Response {
 
 /// No form can send JSON's content type. A script can if the application allows CORS, so the
 /// browser's word on where the request comes from is checked too.
-fn check_change(request: &Request) -> Result<(), Refusal> {
+fn check_change(request: &Request) -> Result<(), ApiError> {
     if request.method().is_safe() {
         return Ok(());
     }
@@ -82,12 +82,12 @@ fn check_change(request: &Request) -> Result<(), Refusal> {
         (None, None) => false,
     };
     if is_foreign {
-        return Err(Refusal::new(StatusCode::FORBIDDEN, "cross-site requests are refused"));
+        return Err(ApiError::new(StatusCode::FORBIDDEN, "cross-site requests are refused"));
     }
     let media_type = text_of(request, "content-type").and_then(|value| value.split(';').next());
     if !media_type.is_some_and(|name| name.trim().eq_ignore_ascii_case("application/json")) {
         let message = "a change needs `Content-Type: application/json`";
-        return Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
+        return Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
     }
     Ok(())
 }

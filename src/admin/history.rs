@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, MissedTickBehavior};
 
 use super::Admin;
-use super::api::{Answer, Shared};
+use super::api::{AdminState, ApiResult};
 use super::letters::Search;
 use crate::Stats;
 
@@ -80,10 +80,10 @@ pub(super) fn keep(admin: &Arc<Admin>) {
 
 fn take(admin: &Admin, at: u64) -> Sample {
     let stats = admin.host.stats();
-    let lines = stats.queues.iter().chain(&stats.subscribers);
-    let shared = admin.backlogs.peek(&()).and_then(|reading| {
+    let rows = stats.queues.iter().chain(&stats.subscribers);
+    let shared = admin.backlogs.peek(&()).and_then(|cached| {
         let mut waiting = BTreeMap::new();
-        for backlog in reading.result.as_ref().ok()? {
+        for backlog in cached.result.as_ref().ok()? {
             *waiting.entry(backlog.subscriber.clone()).or_default() += backlog.waiting;
         }
         Some(waiting)
@@ -91,9 +91,9 @@ fn take(admin: &Admin, at: u64) -> Sample {
     let groups = admin.groups.peek(&Search::default());
     Sample {
         at,
-        local: lines.map(|stats| (stats.name.clone(), stats.into())).collect(),
+        local: rows.map(|stats| (stats.name.clone(), stats.into())).collect(),
         shared,
-        dead_letters: groups.and_then(|reading| Some(reading.result.as_ref().ok()?.total())),
+        dead_letters: groups.and_then(|cached| Some(cached.result.as_ref().ok()?.total())),
     }
 }
 
@@ -105,9 +105,9 @@ pub(super) struct Since {
 }
 
 pub(super) async fn get(
-    State(admin): Shared,
+    State(admin): AdminState,
     query: Result<Query<Since>, QueryRejection>,
-) -> Answer<Vec<Sample>> {
+) -> ApiResult<Vec<Sample>> {
     let after = query?.after;
     Ok(Json(admin.history.0.lock().iter().filter(|sample| sample.at > after).cloned().collect()))
 }

@@ -9,8 +9,8 @@ use axum::extract::{Query, State};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
-use super::api::{Answer, Body, Refusal, Shared};
-use super::cache::Reading;
+use super::api::{AdminState, ApiError, ApiResult, Body};
+use super::cache::Cached;
 use super::{Admin, timestamp};
 use crate::{Bus, Cursor, Error, ErrorGroup, EventId, FailureRecord, Filter, Replayed};
 
@@ -75,7 +75,7 @@ impl Groups {
 }
 
 impl Admin {
-    pub(super) async fn read_groups(&self, search: Search) -> Option<Arc<Reading<Groups>>> {
+    pub(super) async fn read_groups(&self, search: Search) -> Option<Arc<Cached<Groups>>> {
         let query = Groups::count(self.host.bus(), search.filter());
         self.groups.get(search, query).await
     }
@@ -102,15 +102,15 @@ pub(super) struct Listing {
 }
 
 pub(super) async fn list(
-    State(admin): Shared,
+    State(admin): AdminState,
     query: Result<Query<Listing>, QueryRejection>,
-) -> Answer {
+) -> ApiResult {
     let Listing { subscriber, event, id, group, text, cursor, until, before, limit, whole } =
         query?.0;
     let filter = Search { subscriber, event, id, group, text, cursor, until }.filter();
     let limit = limit.unwrap_or(50);
     if !(1..=LARGEST_PAGE).contains(&limit) {
-        return Err(Refusal::invalid(format!("\"limit\" must be from 1 to {LARGEST_PAGE}")));
+        return Err(ApiError::invalid(format!("\"limit\" must be from 1 to {LARGEST_PAGE}")));
     }
     let (mut records, mut last, mut shown_bytes) = (Vec::new(), before, 0);
     // A few megabytes at a time, since a page shows only the start of each payload.
@@ -163,19 +163,19 @@ fn describe(record: &FailureRecord, whole: bool) -> Value {
 }
 
 pub(super) async fn groups(
-    State(admin): Shared,
+    State(admin): AdminState,
     query: Result<Query<Search>, QueryRejection>,
-) -> Answer {
-    let reading = admin.read_groups(query?.0).await;
-    let reading = reading.ok_or_else(|| Refusal::internal("the count was interrupted"))?;
-    let groups = reading.result.as_ref().map_err(Error::clone)?;
+) -> ApiResult {
+    let cached = admin.read_groups(query?.0).await;
+    let cached = cached.ok_or_else(|| ApiError::internal("the count was interrupted"))?;
+    let groups = cached.result.as_ref().map_err(Error::clone)?;
     let shown = groups.largest.iter().take(SHOWN_GROUPS).map(|group| {
         json!({ "subscriber": group.subscriber, "group": group.error, "count": group.count })
     });
     Ok(Json(json!({
         "total": groups.total(),
         "partial": groups.is_partial,
-        "age_seconds": reading.taken.elapsed().as_secs_f64(),
+        "age_seconds": cached.taken.elapsed().as_secs_f64(),
         "groups": shown.collect::<Vec<_>>(),
     })))
 }
@@ -197,7 +197,7 @@ impl Bulk {
     }
 
     /// Counted afresh, since someone is about to decide by it. `until` bounds what was counted.
-    async fn count(&self, admin: &Admin) -> Answer {
+    async fn count(&self, admin: &Admin) -> ApiResult {
         let (bus, now) = (admin.host.bus(), Cursor::from(SystemTime::now()));
         let newest = bus.find_dead_letters(&self.filter(), 1).await?.pop().map(|it| it.cursor);
         // What a broker's listing does not reach may be newer than all that it does.
@@ -211,7 +211,7 @@ impl Bulk {
     }
 }
 
-pub(super) async fn replay(State(admin): Shared, body: Body<Bulk>) -> Answer {
+pub(super) async fn replay(State(admin): AdminState, body: Body<Bulk>) -> ApiResult {
     let bulk = body?.0;
     if bulk.dry_run {
         return bulk.count(&admin).await;
@@ -223,7 +223,7 @@ pub(super) async fn replay(State(admin): Shared, body: Body<Bulk>) -> Answer {
     admin.change(replay).await
 }
 
-pub(super) async fn discard(State(admin): Shared, body: Body<Bulk>) -> Answer {
+pub(super) async fn discard(State(admin): AdminState, body: Body<Bulk>) -> ApiResult {
     let bulk = body?.0;
     if bulk.dry_run {
         return bulk.count(&admin).await;

@@ -100,7 +100,10 @@ struct Admin {
 
 impl Admin {
     /// Makes a change, even if the client goes away meanwhile, and lets the next request see it.
-    async fn change<T, Fut>(self: Arc<Self>, change: impl FnOnce(Handle) -> Fut) -> api::Answer<T>
+    async fn change<T, Fut>(
+        self: Arc<Self>,
+        change: impl FnOnce(Handle) -> Fut,
+    ) -> api::ApiResult<T>
     where
         T: Send + 'static,
         Fut: Future<Output = Result<T, Error>> + Send + 'static,
@@ -113,7 +116,7 @@ impl Admin {
             self.counts.clear();
             result
         });
-        Ok(axum::Json(task.await.map_err(api::Refusal::internal)??))
+        Ok(axum::Json(task.await.map_err(api::ApiError::internal)??))
     }
 }
 

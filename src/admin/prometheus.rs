@@ -6,30 +6,30 @@ use axum::extract::State;
 use axum::http::header;
 use axum::response::IntoResponse;
 
-use super::api::Shared;
-use super::status::{Line, Local, Seconds, Status, Stored};
+use super::api::AdminState;
+use super::status::{Local, Row, Seconds, Status, Stored};
 
 /// A metric's name, its help text, and its value.
 type Metric<T, V> = (&'static str, &'static str, fn(&T) -> V);
 
 const LOCAL: [Metric<Local, usize>; 3] = [
-    ("waiting", "Work that waits in this process.", |line| line.waiting),
-    ("deferred", "Work in this process that is delayed or awaits a retry.", |line| line.deferred),
-    ("running", "Work that runs in this process.", |line| line.running),
+    ("waiting", "Work that waits in this process.", |row| row.waiting),
+    ("deferred", "Work in this process that is delayed or awaits a retry.", |row| row.deferred),
+    ("running", "Work that runs in this process.", |row| row.running),
 ];
 
 const STORED: [Metric<Stored, u64>; 4] = [
-    ("store_waiting", "Deliveries that wait in the store.", |line| line.waiting),
+    ("store_waiting", "Deliveries that wait in the store.", |row| row.waiting),
     ("store_deferred", "Stored deliveries that are delayed or await a retry.", |it| it.deferred),
-    ("store_claimed", "Stored deliveries that a process holds.", |line| line.claimed),
-    ("store_processes", "Living processes that run the subscriber.", |line| line.processes),
+    ("store_claimed", "Stored deliveries that a process holds.", |row| row.claimed),
+    ("store_processes", "Living processes that run the subscriber.", |row| row.processes),
 ];
 
-pub(super) async fn get(State(admin): Shared) -> impl IntoResponse {
+pub(super) async fn get(State(admin): AdminState) -> impl IntoResponse {
     let status = admin.brief_status().await;
     let mut text = Text::default();
     text.host(&status);
-    text.local(&status.lines);
+    text.local(&status.rows);
     text.stored(&status);
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text.written)
 }
@@ -49,21 +49,21 @@ impl Text {
         self.begin("evicted_dead_letters_total", "counter", "Dead letters pushed out of memory.");
         self.sample("", status.evicted_dead_letters);
         self.begin("paused", "gauge", "Whether the queue or subscriber is paused.");
-        for line in &status.lines {
-            self.sample(&labels(line, ""), u8::from(line.paused));
+        for row in &status.rows {
+            self.sample(&labels(row, ""), u8::from(row.paused));
         }
     }
 
-    fn local(&mut self, lines: &[Line]) {
-        let locals = || lines.iter().filter_map(|line| Some((line, line.local.as_ref()?)));
+    fn local(&mut self, rows: &[Row]) {
+        let locals = || rows.iter().filter_map(|row| Some((row, row.local.as_ref()?)));
         for (name, help, value) in LOCAL {
             self.begin(name, "gauge", help);
-            locals().for_each(|(line, local)| self.sample(&labels(line, ""), value(local)));
+            locals().for_each(|(row, local)| self.sample(&labels(row, ""), value(local)));
         }
         self.begin("retries_total", "counter", "Failed attempts that were given a retry.");
-        locals().for_each(|(line, local)| self.sample(&labels(line, ""), local.retries));
+        locals().for_each(|(row, local)| self.sample(&labels(row, ""), local.retries));
         self.begin("outcomes_total", "counter", "Work that has ended in this process.");
-        for (line, Local { counts, .. }) in locals() {
+        for (row, Local { counts, .. }) in locals() {
             for (outcome, count) in [
                 ("succeeded", counts.succeeded),
                 ("failed", counts.failed),
@@ -72,13 +72,13 @@ impl Text {
                 ("aborted", counts.aborted),
                 ("never_started", counts.never_started),
             ] {
-                self.sample(&labels(line, &format!(",outcome=\"{outcome}\"")), count);
+                self.sample(&labels(row, &format!(",outcome=\"{outcome}\"")), count);
             }
         }
         self.begin("waiting_seconds", "summary", "From being accepted or due to starting.");
-        locals().for_each(|(line, local)| self.summary(line, &local.waiting_time));
+        locals().for_each(|(row, local)| self.summary(row, &local.waiting_time));
         self.begin("running_seconds", "summary", "From starting to ending, for each attempt.");
-        locals().for_each(|(line, local)| self.summary(line, &local.running_time));
+        locals().for_each(|(row, local)| self.summary(row, &local.running_time));
     }
 
     fn stored(&mut self, status: &Status) {
@@ -90,15 +90,15 @@ impl Text {
         }
         for (name, help, value) in STORED {
             self.begin(name, "gauge", help);
-            for line in &status.lines {
-                line.shared.iter().for_each(|it| self.sample(&labels(line, ""), value(it)));
+            for row in &status.rows {
+                row.shared.iter().for_each(|it| self.sample(&labels(row, ""), value(it)));
             }
         }
         self.begin("dead_letters", "gauge", "Dead letters. Unlabelled: of no listed subscriber.");
         let mut others = status.dead_letters;
-        for line in status.lines.iter().filter(|line| line.kind != "queue") {
-            self.sample(&labels(line, ""), line.dead_letters);
-            others -= line.dead_letters;
+        for row in status.rows.iter().filter(|row| row.kind != "queue") {
+            self.sample(&labels(row, ""), row.dead_letters);
+            others -= row.dead_letters;
         }
         self.sample("", others);
     }
@@ -113,14 +113,14 @@ impl Text {
         let _ = writeln!(self.written, "sidework_{}{suffix} {value}", self.metric);
     }
 
-    fn summary(&mut self, line: &Line, seconds: &Seconds) {
-        self.sample(&format!("_sum{}", labels(line, "")), seconds.total_seconds);
-        self.sample(&format!("_count{}", labels(line, "")), seconds.samples);
+    fn summary(&mut self, row: &Row, seconds: &Seconds) {
+        self.sample(&format!("_sum{}", labels(row, "")), seconds.total_seconds);
+        self.sample(&format!("_count{}", labels(row, "")), seconds.samples);
     }
 }
 
-fn labels(line: &Line, more: &str) -> String {
-    let kind = if line.kind == "queue" { "queue" } else { "subscriber" };
-    let name = line.name.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+fn labels(row: &Row, more: &str) -> String {
+    let kind = if row.kind == "queue" { "queue" } else { "subscriber" };
+    let name = row.name.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
     format!("{{kind=\"{kind}\",name=\"{name}\"{more}}}")
 }

@@ -8,13 +8,16 @@ use axum::extract::State;
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::api::Shared;
+use super::api::AdminState;
 use super::letters::Search;
 use super::{Admin, timestamp};
 use crate::{Backlog, Counts, Error, Health, Stats, Timing};
 
-/// Dead letters by subscriber, and whether there may be more.
-type DeadCounts = (Vec<(Option<String>, u64)>, bool);
+#[derive(Default)]
+struct DeadCounts {
+    by_subscriber: Vec<(Option<String>, u64)>,
+    is_partial: bool,
+}
 
 #[derive(Serialize)]
 pub(super) struct Status {
@@ -30,12 +33,13 @@ pub(super) struct Status {
     dead_letters_partial: bool,
     pub(super) unheard_events: u64,
     pub(super) evicted_dead_letters: u64,
-    pub(super) lines: Vec<Line>,
+    #[serde(rename = "lines")]
+    pub(super) rows: Vec<Row>,
 }
 
 /// A queue, subscriber or schedule.
 #[derive(Default, Serialize)]
-pub(super) struct Line {
+pub(super) struct Row {
     pub(super) name: String,
     pub(super) kind: &'static str,
     pub(super) paused: bool,
@@ -46,7 +50,7 @@ pub(super) struct Line {
     pub(super) shared: Option<Stored>,
 }
 
-/// A line in this process.
+/// Its figures in this process.
 #[derive(Serialize)]
 pub(super) struct Local {
     capacity: usize,
@@ -67,7 +71,7 @@ pub(super) struct Seconds {
     max_seconds: f64,
 }
 
-/// A line in the store or broker, across all processes.
+/// Its figures in the store or broker, across all processes.
 #[derive(Default, Serialize)]
 pub(super) struct Stored {
     events: Vec<String>,
@@ -78,14 +82,14 @@ pub(super) struct Stored {
     retired: bool,
 }
 
-pub(super) async fn get(State(admin): Shared) -> Json<Status> {
+pub(super) async fn get(State(admin): AdminState) -> Json<Status> {
     let dead_letters = async {
-        let reading = admin.read_groups(Search::default()).await?;
-        let counts = reading.result.as_ref().map_err(Error::clone).map(|groups| {
+        let cached = admin.read_groups(Search::default()).await?;
+        let counts = cached.result.as_ref().map_err(Error::clone).map(|groups| {
             let counts = groups.largest.iter().map(|group| (group.subscriber.clone(), group.count));
-            (counts.collect(), groups.is_partial)
+            DeadCounts { by_subscriber: counts.collect(), is_partial: groups.is_partial }
         });
-        Some((counts, reading.taken))
+        Some((counts, cached.taken))
     };
     Json(admin.status(dead_letters).await)
 }
@@ -95,11 +99,13 @@ impl Admin {
     pub(super) async fn brief_status(&self) -> Status {
         let bus = self.host.bus();
         let dead_letters = async {
-            let reading =
-                self.counts.get((), async move { bus.dead_letter_counts().await }).await?;
+            let cached = self.counts.get((), async move { bus.dead_letter_counts().await }).await?;
             Some((
-                reading.result.clone().map(|it| (it.into_iter().collect(), false)),
-                reading.taken,
+                cached.result.clone().map(|it| DeadCounts {
+                    by_subscriber: it.into_iter().collect(),
+                    is_partial: false,
+                }),
+                cached.taken,
             ))
         };
         self.status(dead_letters).await
@@ -113,23 +119,23 @@ impl Admin {
         let (backlogs, dead) =
             tokio::join!(self.backlogs.get((), async move { host.backlogs().await }), dead_letters);
         let ages = [backlogs.as_ref().map(|it| it.taken), dead.as_ref().map(|(_, taken)| *taken)];
-        let backlogs = backlogs.as_ref().map(|reading| reading.result.as_ref()).transpose();
+        let backlogs = backlogs.as_ref().map(|cached| cached.result.as_ref()).transpose();
         let dead = dead.map(|(counts, _)| counts).transpose();
         let store_error = backlogs.err().or(dead.as_ref().err()).map(ToString::to_string);
-        let (backlogs, (dead, is_partial)) =
+        let (backlogs, DeadCounts { by_subscriber: dead, is_partial }) =
             (backlogs.ok().flatten(), dead.ok().flatten().unwrap_or_default());
 
         let stats = self.host.stats();
-        let mut lines = Lines::default();
-        stats.queues.iter().for_each(|stats| lines.add_local("queue", stats));
-        stats.subscribers.iter().for_each(|stats| lines.add_local("subscriber", stats));
+        let mut rows = Rows::default();
+        stats.queues.iter().for_each(|stats| rows.add_local("queue", stats));
+        stats.subscribers.iter().for_each(|stats| rows.add_local("subscriber", stats));
         for (name, schedule, next) in self.host.schedules() {
-            lines.named(&name).set_schedule(schedule.to_string(), Some(next));
+            rows.named(&name).set_schedule(schedule.to_string(), Some(next));
         }
-        backlogs.into_iter().flatten().for_each(|backlog| lines.add_stored(backlog));
+        backlogs.into_iter().flatten().for_each(|backlog| rows.add_stored(backlog));
         for (subscriber, count) in &dead {
-            if let Some(line) = subscriber.as_ref().and_then(|name| lines.0.get_mut(name)) {
-                line.dead_letters += count;
+            if let Some(row) = subscriber.as_ref().and_then(|name| rows.0.get_mut(name)) {
+                row.dead_letters += count;
             }
         }
 
@@ -146,17 +152,17 @@ impl Admin {
             dead_letters_partial: is_partial,
             unheard_events: stats.unheard_events,
             evicted_dead_letters: stats.evicted_dead_letters,
-            lines: lines.0.into_values().collect(),
+            rows: rows.0.into_values().collect(),
         }
     }
 }
 
 #[derive(Default)]
-struct Lines(BTreeMap<String, Line>);
+struct Rows(BTreeMap<String, Row>);
 
-impl Lines {
-    fn named(&mut self, name: &str) -> &mut Line {
-        let new = || Line { name: name.to_owned(), kind: "subscriber", ..Line::default() };
+impl Rows {
+    fn named(&mut self, name: &str) -> &mut Row {
+        let new = || Row { name: name.to_owned(), kind: "subscriber", ..Row::default() };
         self.0.entry(name.to_owned()).or_insert_with(new)
     }
 
@@ -166,10 +172,10 @@ impl Lines {
             total_seconds: timing.total.as_secs_f64(),
             max_seconds: timing.max.as_secs_f64(),
         };
-        let line = self.named(&stats.name);
-        line.kind = kind;
-        line.paused = stats.paused;
-        line.local = Some(Local {
+        let row = self.named(&stats.name);
+        row.kind = kind;
+        row.paused = stats.paused;
+        row.local = Some(Local {
             capacity: stats.capacity,
             concurrency: stats.concurrency,
             waiting: stats.waiting,
@@ -184,12 +190,12 @@ impl Lines {
 
     /// A name that has moved to another event is in the store twice.
     fn add_stored(&mut self, backlog: &Backlog) {
-        let line = self.named(&backlog.subscriber);
-        line.paused |= backlog.paused;
-        if let Some(rule) = backlog.schedule.as_ref().filter(|_| line.schedule.is_none()) {
-            line.set_schedule(rule.clone(), backlog.next_tick);
+        let row = self.named(&backlog.subscriber);
+        row.paused |= backlog.paused;
+        if let Some(rule) = backlog.schedule.as_ref().filter(|_| row.schedule.is_none()) {
+            row.set_schedule(rule.clone(), backlog.next_tick);
         }
-        let stored = line.shared.get_or_insert(Stored { retired: true, ..Stored::default() });
+        let stored = row.shared.get_or_insert(Stored { retired: true, ..Stored::default() });
         stored.events.push(backlog.event.clone());
         stored.waiting += backlog.waiting;
         stored.deferred += backlog.deferred;
@@ -199,7 +205,7 @@ impl Lines {
     }
 }
 
-impl Line {
+impl Row {
     fn set_schedule(&mut self, rule: String, next: Option<SystemTime>) {
         self.kind = "schedule";
         self.schedule = Some(rule);

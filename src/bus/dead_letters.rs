@@ -1,19 +1,11 @@
 //! Listing, replaying and discarding dead letters, wherever they are kept.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::time::SystemTime;
 
-use super::event::Micros;
-use super::json::{Request, check_size};
-use super::{
-    Bus, Delivery, ErrorGroup, EventId, FailureRecord, Fate, Filter, Message, Payload, Replayed,
-    SubscriberLine, WhenFull,
-};
+use super::Bus;
+use crate::backend::{Action, Applied, PublishResult};
 use crate::error::{Error, ErrorKind};
-use crate::queue::line::{Due, Placement};
-use crate::work::wall_time;
+use crate::event::{ErrorGroup, EventId, FailureRecord, Filter, Message, Replayed, read_record};
 
 impl Bus {
     /// Publishes an event from JSON: a failure record, or a whole log line that holds one.
@@ -29,15 +21,16 @@ impl Bus {
     /// A record that stays in memory may be larger, as its event could.
     pub async fn publish_json(&self, json: &str) -> Result<EventId, Error> {
         let published = async {
-            let mut request = Request::parse(json, self.routes.config.max_payload)?;
+            let (message, other_subscribers) = read_record(json, self.0.config.max_payload)?;
             // One subscriber that is gone must not keep the record from the others.
-            let mut first_error = None;
-            for subscriber in std::mem::take(&mut request.other_subscribers) {
-                let own = Request { subscriber: Some(subscriber), ..request.clone() };
-                first_error = first_error.or(self.send_json(own).await.err());
+            let (mut first_error, mut is_any_sent) = (None, false);
+            for subscriber in other_subscribers.into_iter().map(Some) {
+                let sent = self.resend(Message { subscriber, ..message.clone() }).await;
+                is_any_sent |= sent.as_ref().map_or_else(Error::may_have_been_stored, |_| true);
+                first_error = first_error.or(sent.err());
             }
-            let id = self.send_json(request).await?;
-            first_error.map_or(Ok(id), Err)
+            let id = self.resend(message).await.map_err(|error| error.maybe_stored(is_any_sent))?;
+            first_error.map_or(Ok(id), |error| Err(error.maybe_stored(true)))
         };
         published.await.inspect_err(|error| {
             tracing::error!(target: "sidework", error = error.to_string(), "cannot publish from JSON");
@@ -68,19 +61,7 @@ impl Bus {
         filter: &Filter,
         limit: usize,
     ) -> Result<Vec<FailureRecord>, Error> {
-        let mut records = self.routes.letters.list(filter, limit);
-        for store in self.routes.remotes() {
-            records.extend(store.dead_letters(filter, limit).await?);
-        }
-        records.sort_by_key(|record| Reverse(record.cursor));
-        let mut bytes = 0;
-        let has_room = |record: &&FailureRecord| {
-            let before = bytes;
-            bytes += record.payload_size();
-            filter.page_bytes.is_none_or(|most| before < most)
-        };
-        records.truncate(records.iter().take(limit).take_while(has_room).count());
-        Ok(records)
+        self.0.router.find(filter, limit).await
     }
 
     /// The dead letters that match, counted by subscriber and error, the largest groups first.
@@ -93,47 +74,30 @@ impl Bus {
         filter: &Filter,
         limit: usize,
     ) -> Result<Vec<ErrorGroup>, Error> {
-        let mut groups = self.routes.letters.groups(filter);
-        for store in self.routes.remotes() {
-            groups.extend(store.dead_letter_groups(filter, limit).await?);
-        }
-        groups.sort_by_key(|group| Reverse(group.count));
-        groups.truncate(limit);
-        Ok(groups)
+        self.0.router.count_groups(filter, limit).await
     }
 
-    /// How many dead letters each subscriber has. It reads no message, so it suits metrics and alerts.
+    /// How many dead letters each subscriber has. It reads no message, so it suits metrics and
+    /// alerts.
     ///
-    /// Under `None` are the events that had no subscriber, and all that RabbitMQ's error queue holds.
+    /// Under `None` are the events that had no subscriber, and all that RabbitMQ's error queue
+    /// holds.
     ///
     /// # Errors
     ///
     /// If the store or broker fails.
     pub async fn dead_letter_counts(&self) -> Result<BTreeMap<Option<String>, u64>, Error> {
-        let in_memory = self.routes.letters.groups(&Filter::all()).into_iter();
-        let mut parts: Vec<_> = in_memory.map(|group| (group.subscriber, group.count)).collect();
-        for store in self.routes.remotes() {
-            parts.extend(store.dead_letter_counts().await?);
-        }
-        let mut counts = BTreeMap::new();
-        for (subscriber, count) in parts {
-            *counts.entry(subscriber).or_default() += count;
-        }
-        Ok(counts)
+        self.0.router.count_all().await
     }
 
-    /// How many dead letters lie beyond the reach of listing and counting, which read only the first
-    /// 100,000 messages of RabbitMQ's error queue. Replaying and discarding do reach them.
+    /// How many dead letters lie beyond the reach of listing and counting, which read only the
+    /// first 100,000 messages of RabbitMQ's error queue. Replaying and discarding do reach them.
     ///
     /// # Errors
     ///
     /// If the broker fails.
     pub async fn unlisted_dead_letters(&self) -> Result<u64, Error> {
-        let mut unlisted = 0;
-        for store in self.routes.remotes() {
-            unlisted += store.unlisted_dead_letters().await?;
-        }
-        Ok(unlisted)
+        self.0.router.count_unlisted().await
     }
 
     /// Sends each dead letter that matches to its subscriber again, oldest first. One that had no
@@ -145,14 +109,9 @@ impl Bus {
     ///
     /// If the host is shutting down, or the store or broker fails. What was not sent is kept.
     pub async fn replay(&self, filter: &Filter) -> Result<Replayed, Error> {
-        self.routes.check_open()?;
-        let mut done = self.replay_from_memory(filter).await?;
-        for store in self.routes.remotes() {
-            let Replayed { replayed, skipped } = store.replay(filter).await?;
-            done.replayed += replayed;
-            done.skipped += skipped;
-        }
-        Ok(done)
+        self.0.check_open()?;
+        let Applied { done, skipped } = self.0.router.apply(filter, Action::Replay).await?;
+        Ok(Replayed { replayed: done, skipped })
     }
 
     /// Deletes the dead letters that match, and gives their number.
@@ -161,135 +120,37 @@ impl Bus {
     ///
     /// If the store or broker fails.
     pub async fn discard(&self, filter: &Filter) -> Result<u64, Error> {
-        let mut discarded = self.routes.letters.discard(filter);
-        for store in self.routes.remotes() {
-            discarded += store.discard(filter).await?;
-        }
-        Ok(discarded)
+        Ok(self.0.router.apply(filter, Action::Discard).await?.done)
     }
 
-    async fn replay_from_memory(&self, filter: &Filter) -> Result<Replayed, Error> {
-        let letters = &self.routes.letters;
-        let mut done = Replayed::default();
-        for cursor in letters.cursors(filter) {
-            tokio::task::coop::consume_budget().await;
-            let Some(record) = letters.get(cursor) else { continue };
-            let message = request_of(record).map(message_of);
-            let Some((Ok((lines, Some(delivery))), message)) =
-                message.map(|message| (self.resolve(&message), message))
-            else {
-                done.skipped += 1;
-                continue;
-            };
-            let reservation = self.reserve(lines, &message.placement, WhenFull::Wait).await?;
-            // Of two replays at once, only the one that removes the record sends it.
-            if letters.remove(cursor) {
-                reservation.deliver(delivery, &message.placement);
-                done.replayed += 1;
-            }
+    async fn resend(&self, mut message: Message) -> Result<EventId, Error> {
+        self.0.check_open()?;
+        // A payload that is known not to fit is refused here, and does not fail later.
+        if let Some(event_type) = self.0.event_types.get(&*message.event) {
+            message.value = Some(((event_type.decode)(&message.payload)?, event_type.decode));
         }
-        Ok(done)
+        let (id, event, subscriber) =
+            (message.envelope.id, message.event.clone(), message.subscriber.clone());
+        match self.0.router.resend(message, self.0.config.max_payload).await? {
+            PublishResult::Accepted => Ok(id),
+            _ => Err(self.no_subscriber(&event, subscriber.as_deref())),
+        }
     }
 
-    async fn send_json(&self, request: Request) -> Result<EventId, Error> {
-        self.routes.check_open()?;
-        let message = message_of(request);
-        let (lines, delivery) = self.resolve(&message)?;
-        let (id, placement) = (message.id, message.placement.clone());
-        let (event, subscriber) = (message.event.to_string(), message.subscriber.clone());
-        let payload =
-            delivery.as_ref().filter(|_| !lines.is_empty()).map(|_| message.payload.clone());
-        let reservation = self.reserve(lines, &placement, WhenFull::Wait).await?;
-        let store =
-            self.routes.remote_for(&event).filter(|_| subscriber.is_none() || lines.is_empty());
-        let is_stored = match store {
-            Some(store) => {
-                check_size(&message.payload, self.routes.config.max_payload)?;
-                store.resend(message).await? == Fate::Accepted
-            }
-            None => false,
-        };
-        if lines.is_empty() && !is_stored {
-            return Err(self.nobody_for(&event, subscriber.as_deref()));
-        }
-        if let Some((delivery, payload)) = delivery.zip(payload) {
-            // Before delivering: the replay may fail into a new record at once.
-            self.routes
-                .letters
-                .forget(&Filter { subscriber, ..Filter::all().id(id).event(event) }, &payload);
-            reservation.deliver(delivery, &placement);
-        }
-        Ok(id)
-    }
-
-    /// The lines in memory that a message is for, and its delivery if this process knows its type.
-    fn resolve(&self, message: &Message) -> Result<(&[SubscriberLine], Option<Delivery>), Error> {
-        let Some(topic) = self.routes.topics.get(&*message.event) else { return Ok((&[], None)) };
-        let lines = match &message.subscriber {
-            None => &topic.local,
-            Some(name) => topic
-                .local
-                .iter()
-                .find(|line| *line.name == **name)
-                .map_or(&[][..], std::slice::from_ref),
-        };
-        let payload = Payload::Shared((topic.event.decode)(&message.payload)?);
-        Ok((lines, Some(Delivery { id: message.id, published_at: message.published_at, payload })))
-    }
-
-    fn nobody_for(&self, event: &str, subscriber: Option<&str>) -> Error {
-        let routes = &self.routes;
+    fn no_subscriber(&self, event: &str, subscriber: Option<&str>) -> Error {
         match subscriber {
-            _ if routes.remote_for(event).is_some() => {
+            _ if self.0.router.remote_for(event).is_some() => {
                 let named = subscriber.map(|name| format!(" {name:?}")).unwrap_or_default();
-                Error::new(
-                    ErrorKind::NotFound,
-                    format!(
-                        "unknown event or subscriber: event {event:?} has no subscriber{named}"
-                    ),
-                )
+                let message = format!(
+                    "unknown event or subscriber: event {event:?} has no subscriber{named}"
+                );
+                Error::new(ErrorKind::NotFound, message)
             }
-            Some(name) if routes.topics.contains_key(event) => {
-                let of_event =
-                    routes.subscribers.values().filter(|line| line.source.event.name == event);
-                Error::unknown(
-                    &format!("subscriber of {event:?}:"),
-                    name,
-                    of_event.map(|line| &line.name),
-                )
+            Some(name) if self.0.event_types.contains_key(event) => {
+                let known = self.0.router.memory.inboxes(event).iter().map(|inbox| inbox.name());
+                Error::unknown(&format!("subscriber of {event:?}:"), name, known)
             }
-            _ => Error::unknown("event", event, routes.topics.keys()),
+            _ => Error::unknown("event", event, self.0.event_types.keys()),
         }
-    }
-}
-
-fn request_of(record: FailureRecord) -> Option<Request> {
-    Some(Request {
-        id: Some(record.id),
-        event: record.event,
-        subscriber: record.subscriber,
-        other_subscribers: Vec::new(),
-        published_at: Some(record.published_at.into()),
-        due_at: record.due_at.map(Micros::from),
-        key: record.key,
-        payload: record.payload?,
-    })
-}
-
-fn message_of(request: Request) -> Message {
-    let published_at = request.published_at.unwrap_or_else(Micros::now);
-    let due = request.due_at.map(SystemTime::from).filter(|time| *time > wall_time());
-    Message {
-        id: request.id.unwrap_or_else(|| EventId::new(published_at)),
-        event: request.event.into(),
-        subscriber: request.subscriber,
-        published_at,
-        payload: request.payload,
-        placement: Placement {
-            key: request.key.map(Arc::from),
-            due: due.map(Due::At),
-            ..Placement::default()
-        },
-        keep_unheard: false,
     }
 }

@@ -1,49 +1,34 @@
-//! Events, their subscribers, and the failures of their deliveries.
+//! Publishing, subscribers, settling their deliveries, and finding and changing dead letters.
 
+mod build;
 mod context;
 mod dead_letters;
-mod delivery;
-mod event;
-mod fan_out;
-mod filter;
-mod finite;
-mod json;
-mod log_line;
-mod memory;
-mod mixed;
 mod publish;
-mod record;
-mod remote;
-mod routes;
+mod settle;
 mod subscriber;
-mod undone;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use parking_lot::Mutex;
+
+use crate::backend::{Inbox, Router};
+use crate::config::BusConfig;
+use crate::error::{Error, ErrorKind};
+use crate::event::EventType;
+use crate::work::{HostId, Scope};
 pub use context::Context;
-pub(crate) use delivery::{Delivery, Payload, Wiring};
-pub(crate) use event::{AnyEvent, EventType, Micros};
-pub use event::{Event, EventId, Publication};
-pub(crate) use fan_out::{SubscriberLine, WhenFull};
-#[cfg(any(feature = "sqlite", feature = "postgres", feature = "rabbitmq"))]
-pub(crate) use filter::error_group;
-pub use filter::{Cursor, ErrorGroup, Filter, Replayed};
-pub use record::FailureRecord;
-pub use remote::Backlog;
-#[cfg(any(feature = "sqlite", feature = "postgres"))]
-pub(crate) use remote::TickState;
-pub(crate) use remote::{Calendar, Fate, Message, Parcel, Store, TickChange, Verdict};
-pub(crate) use routes::Routes;
+pub(crate) use context::ContextInner;
 pub(crate) use subscriber::Subscription;
 pub use subscriber::{Dependencies, Registration, Subscriber};
-#[cfg(feature = "testing")]
-pub(crate) use {context::Desk, event::check_round_trip};
 
 /// Publishes events to isolated subscribers, and replays their failures. Clones are cheap.
 ///
-/// Each subscriber has its own line and workers. One that fails, panics or hangs affects no other,
-/// and not the publisher. A delivery that does not succeed leaves a [`FailureRecord`].
+/// Each subscriber has its own backlog and workers. One that fails, panics or hangs affects no
+/// other, and not the publisher. A delivery that does not succeed leaves a
+/// [`FailureRecord`](crate::FailureRecord).
 ///
 /// ```
 /// use std::sync::Arc;
@@ -65,8 +50,56 @@ pub(crate) use {context::Desk, event::check_round_trip};
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Bus {
-    pub(crate) routes: Arc<Routes>,
+pub struct Bus(pub(crate) Arc<BusInner>);
+
+pub(crate) struct BusInner {
+    pub(crate) config: BusConfig,
+    /// By the name of their subscriber.
+    pub(crate) inboxes: BTreeMap<String, Inbox>,
+    /// Those that have a subscriber in this process, by name.
+    event_types: BTreeMap<&'static str, EventType>,
+    pub(crate) router: Router,
+    host: HostId,
+    closed: AtomicBool,
+    halted: AtomicBool,
+    pub(crate) unheard: AtomicU64,
+    warned_of: Mutex<BTreeSet<String>>,
+}
+
+impl BusInner {
+    /// Refuses all but the follow-ups of running work.
+    pub(crate) fn close(&self) {
+        self.closed.store(true, Ordering::Release);
+    }
+
+    pub(crate) fn halt(&self) {
+        self.close();
+        self.halted.store(true, Ordering::Release);
+    }
+
+    /// Executors check for themselves, and without a race. This covers events that reach none.
+    #[inline]
+    fn check_open(&self) -> Result<(), Error> {
+        let is_follow_up = || Scope::current().is_some_and(|scope| scope.host == self.host);
+        if self.closed.load(Ordering::Acquire)
+            && (self.halted.load(Ordering::Acquire) || !is_follow_up())
+        {
+            return Err(Error::new(
+                ErrorKind::Closed,
+                "the bus is closed: the host is shutting down",
+            ));
+        }
+        Ok(())
+    }
+
+    fn note_unheard(&self, event: &str) {
+        self.unheard.fetch_add(1, Ordering::Relaxed);
+        let mut warned_of = self.warned_of.lock();
+        if !warned_of.contains(event) && warned_of.insert(event.to_owned()) {
+            drop(warned_of);
+            tracing::warn!(target: "sidework", event, "an event was published that has no subscriber");
+        }
+    }
 }
 
 impl fmt::Debug for Bus {

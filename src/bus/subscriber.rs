@@ -5,10 +5,14 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::event::{AnyEvent, EventType};
-use super::{Context, Event};
-use crate::config::Settings;
+use super::Bus;
+use super::{Context, ContextInner};
+use crate::backend::Launch;
+use crate::backend::outbox::{self, OutboxEvent};
+use crate::config::{RabbitMqConfig, Settings};
 use crate::error::{Error, ErrorKind};
+use crate::event::{AnyEvent, Event, EventType};
+use crate::queue::Queue;
 use crate::work::{self, BoxTask, JobOutput, JobResult};
 
 /// A subscriber as a type. Each delivery gets a fresh instance.
@@ -151,15 +155,15 @@ impl fmt::Debug for Dependencies {
     }
 }
 
-pub(crate) type Handler = Arc<dyn Fn(AnyEvent, Context) -> JobResult<BoxTask> + Send + Sync>;
-pub(crate) type MakeHandler = Box<dyn FnOnce(&Arc<Dependencies>) -> Result<Handler, Error> + Send>;
+type Handler = Arc<dyn Fn(AnyEvent, Context) -> JobResult<BoxTask> + Send + Sync>;
+type MakeHandler = Box<dyn FnOnce(&Arc<Dependencies>) -> Result<Handler, Error> + Send>;
 
 /// A subscriber of either form, before the host starts.
 pub(crate) struct Subscription {
     pub(crate) name: String,
     pub(crate) event: EventType,
     pub(crate) settings: Settings,
-    pub(crate) make_handler: MakeHandler,
+    make_handler: MakeHandler,
 }
 
 impl Subscription {
@@ -182,7 +186,7 @@ impl Subscription {
     pub(crate) fn of_type<S: Subscriber>() -> Self {
         let make_handler = |dependencies: &Arc<Dependencies>| -> Result<Handler, Error> {
             S::build(dependencies).map_err(|error| {
-                Error::new(ErrorKind::Setup, format!("subscriber {:?}: {error}", S::NAME))
+                Error::wrap(ErrorKind::Setup, format!("subscriber {:?}", S::NAME), error)
             })?;
             let dependencies = Arc::clone(dependencies);
             Ok(Arc::new(move |event, cx| {
@@ -196,6 +200,35 @@ impl Subscription {
             settings: S::settings(),
             make_handler: Box::new(make_handler),
         }
+    }
+
+    /// Takes events from committed transactions to the broker. It never asks for its token, so that
+    /// an event which the broker has confirmed is not sent again because of a shutdown.
+    pub(crate) fn of_outbox(config: &RabbitMqConfig) -> Self {
+        let (name, settings) = outbox::relay(config);
+        Self::of_closure(name, settings, async |event: Arc<OutboxEvent>, cx: Context| {
+            let bus = cx.bus();
+            let result = bus.0.router.forward(&event, cx.envelope).await?;
+            Ok(bus.check_result(&event.event, result)?)
+        })
+    }
+
+    /// Makes its handler, and gives that to its inbox.
+    pub(crate) fn connect(
+        self,
+        dependencies: &Arc<Dependencies>,
+        queue: Queue,
+        bus: &Bus,
+    ) -> Result<(), Error> {
+        let (handler, for_workers) = ((self.make_handler)(dependencies)?, bus.clone());
+        bus.0.inboxes[&self.name].connect(move |inbox, slot| -> Launch {
+            let (queue, bus, handler) = (queue.clone(), for_workers.clone(), Arc::clone(&handler));
+            let inner = Arc::new(ContextInner { queue, bus, slot: Some((inbox, slot)) });
+            Box::new(move |event, envelope, info| {
+                handler(event, Context::new(Arc::clone(&inner), envelope, info))
+            })
+        });
+        Ok(())
     }
 }
 

@@ -117,8 +117,8 @@ pub struct BusConfig {
     /// Default: 100,000.
     #[serde(deserialize_with = "values::whole")]
     pub max_deferred: usize,
-    /// How long a full line may stand still before its new deliveries become failure records.
-    /// Default: 1 minute.
+    /// A subscriber is stalled when its backlog is full and nothing has started for this long. Its
+    /// new deliveries then become failure records. Default: 1 minute.
     #[serde(deserialize_with = "values::duration")]
     pub stall_timeout: Duration,
     /// How many dead letters are kept in memory. Default: 10,000.

@@ -4,12 +4,14 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::service::Service;
-use super::shutdown::Urgency;
+use super::shutdown::Stage;
 use super::signal::Signals;
 use super::{Handle, Host, ServiceContext, ShutdownReport};
-use crate::bus::{Context, Dependencies, Event, Subscriber, Subscription};
+use crate::backend::Setup;
+use crate::bus::{Context, Dependencies, Subscriber, Subscription};
 use crate::config::{Config, Retry, Settings};
 use crate::error::Error;
+use crate::event::Event;
 use crate::schedule::{Schedule, Tick, WallClock};
 use crate::work::JobOutput;
 
@@ -27,8 +29,8 @@ pub struct Builder {
     pub(super) providers: Vec<Provider>,
     pub(super) schedules: Vec<(String, Schedule)>,
     pub(super) services: Vec<Service>,
-    pub(super) wall_clock: Option<WallClock>,
-    pub(super) remotes: super::remote::Remotes,
+    pub(crate) wall_clock: Option<WallClock>,
+    pub(super) backends: Setup,
 }
 
 impl Builder {
@@ -46,7 +48,8 @@ impl Builder {
         self
     }
 
-    /// Adds a long-running task, such as a web server. It should return when its token is cancelled.
+    /// Adds a long-running task, such as a web server. It should return when its token is
+    /// cancelled.
     ///
     /// If it fails or panics, the host shuts down and reports it. If it returns, it just ends.
     pub fn service<F, Fut>(mut self, name: impl Into<String>, service: F) -> Self
@@ -61,9 +64,9 @@ impl Builder {
         self
     }
 
-    /// Adds a [service](Self::service) that is started again, with backoff, when it fails or panics.
-    /// Only the failure of its last attempt shuts the host down. The count starts again after a run
-    /// of five minutes.
+    /// Adds a [service](Self::service) that is started again, with backoff, when it fails or
+    /// panics. Only the failure of its last attempt shuts the host down. The count starts again
+    /// after a run of five minutes.
     pub fn restarting_service<F, Fut>(
         mut self,
         name: impl Into<String>,
@@ -169,45 +172,6 @@ impl Builder {
         self.subscribe_with(name, settings, move |_: Arc<Tick>, cx| work(cx))
     }
 
-    /// Tells schedules in memory the time of day, so that a test can set the date or move the clock.
-    #[cfg(feature = "testing")]
-    pub fn wall_clock(
-        mut self,
-        now: impl Fn() -> std::time::SystemTime + Send + Sync + 'static,
-    ) -> Self {
-        self.wall_clock = Some(Arc::new(now));
-        self
-    }
-
-    /// Keeps deliveries in the database of the application's pool, in place of `store.url`.
-    ///
-    /// The store opens a few connections of its own, with the pool's options and hooks, so that
-    /// handlers which hold every pooled connection cannot starve it.
-    #[cfg(feature = "postgres")]
-    pub fn postgres_pool(mut self, pool: sqlx::PgPool) -> Self {
-        self.remotes.pool = Some(Box::new(move |config| {
-            Ok(Box::new(crate::store::Postgres::from_pool(&pool, config)?))
-        }));
-        self
-    }
-
-    /// Keeps deliveries in the file of the application's pool, in place of `store.url`. The store
-    /// opens connections of its own, and switches the file to WAL mode.
-    #[cfg(feature = "sqlite")]
-    pub fn sqlite_pool(mut self, pool: sqlx::SqlitePool) -> Self {
-        self.remotes.pool =
-            Some(Box::new(move |_| Ok(Box::new(crate::store::Sqlite::from_pool(&pool)?))));
-        self
-    }
-
-    /// Makes an event type travel through RabbitMQ, under a type name or a whole
-    /// [`Route`](crate::Route). Other event types stay where they were.
-    #[cfg(feature = "rabbitmq")]
-    pub fn rabbitmq<E: Event>(mut self, route: impl Into<crate::Route>) -> Self {
-        self.remotes.routes.push((E::NAME, route.into()));
-        self
-    }
-
     /// Starts the host, and touches no signals. End it with [`Host::shutdown`].
     ///
     /// # Errors
@@ -224,8 +188,8 @@ impl Builder {
 
     /// Runs the host until SIGTERM, Ctrl-C, a request or a failed service, and then shuts it down.
     ///
-    /// A second signal cancels running work, and a third aborts it. Once this has returned, a signal
-    /// ends the process as it would by default.
+    /// A second signal cancels running work, and a third aborts it. Once this has returned, a
+    /// signal ends the process as it would by default.
     ///
     /// # Errors
     ///
@@ -238,11 +202,11 @@ impl Builder {
             host = self.start() => host?,
             () = signals.next() => return Ok(ShutdownReport::default()),
         };
-        let parts = Arc::clone(&host.parts);
+        let inner = Arc::clone(&host.inner);
         let escalate = async {
-            for urgency in [Urgency::Drain, Urgency::Cancel, Urgency::Abort] {
+            for stage in [Stage::Drain, Stage::Cancel, Stage::Abort] {
                 signals.next().await;
-                parts.hurry(urgency);
+                inner.escalate(stage);
             }
             std::future::pending().await
         };

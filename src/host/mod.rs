@@ -1,8 +1,9 @@
 //! The wiring: what starts queues, subscribers and services, and shuts them down in order.
 
+mod backends;
 mod builder;
 mod handle;
-mod remote;
+mod inner;
 mod report;
 mod service;
 mod shutdown;
@@ -55,9 +56,9 @@ impl Host {
     async fn finished(&mut self) -> ShutdownReport {
         // Only the end of the runtime that started the host takes its shutdown task away.
         (&mut self.finished).await.unwrap_or_else(|_| {
-            self.handle.parts.halt();
-            self.handle.parts.hurry(shutdown::Urgency::Abort);
-            self.handle.parts.report()
+            self.handle.inner.halt();
+            self.handle.inner.escalate(shutdown::Stage::Abort);
+            self.handle.inner.report()
         })
     }
 }
@@ -72,11 +73,11 @@ impl Deref for Host {
 
 impl Drop for Host {
     fn drop(&mut self) {
-        self.handle.parts.halt();
-        self.handle.parts.hurry(shutdown::Urgency::Done);
-        if !self.handle.parts.has_started() {
+        self.handle.inner.halt();
+        self.handle.inner.escalate(shutdown::Stage::Done);
+        if !self.handle.inner.has_started() {
             // No shutdown task will come to close them.
-            self.handle.parts.bus.routes.remotes().for_each(|remote| remote.abandon());
+            self.handle.inner.bus.0.router.enter(crate::backend::Phase::Closed);
         }
     }
 }

@@ -4,9 +4,9 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::bus::FailureRecord;
+use crate::engine::Stats;
 use crate::error::Error;
-use crate::queue::line::Stats;
+use crate::event::FailureRecord;
 use crate::work::Counts;
 
 /// What became of all the work that a host accepted, over its whole life.

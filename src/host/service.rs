@@ -16,8 +16,8 @@ use crate::error::{Error, ErrorKind};
 use crate::queue::Queue;
 use crate::work::{self, Attempt, BoxTask, Failure, JobOutput};
 
-/// A service that has run for this long has got over its earlier failures.
-const GOOD_RUN: Duration = Duration::from_secs(5 * 60);
+/// After a run of this length, a service's earlier failures no longer count.
+const STABLE_AFTER: Duration = Duration::from_secs(5 * 60);
 
 /// What a service is given.
 #[derive(Clone, Debug)]
@@ -90,7 +90,7 @@ impl Service {
                 format!("service {service:?} failed: {}", failure.message()),
             )
         });
-        let mut status = handle.parts.services.lock();
+        let mut status = handle.inner.services.lock();
         status.running.remove(service);
         if let Some(error) = error {
             status.first_error.get_or_insert(error);
@@ -100,21 +100,21 @@ impl Service {
     }
 
     async fn run_with_restarts(&mut self, handle: &Handle) -> Result<(), Failure> {
-        let parts = &handle.parts;
+        let inner = &handle.inner;
         let mut attempt = 0_u32;
         loop {
             let began = Instant::now();
             let Err(failure) = self.run_once(handle).await else { break };
-            attempt = if began.elapsed() >= GOOD_RUN { 1 } else { attempt.saturating_add(1) };
+            attempt = if began.elapsed() >= STABLE_AFTER { 1 } else { attempt.saturating_add(1) };
             let delay = failure
                 .retry_delay(&self.retry, attempt)
-                .filter(|_| !parts.stopping.is_cancelled());
+                .filter(|_| !inner.stopping.is_cancelled());
             let Some(restart_in) = delay else { return Err(failure) };
             let (service, error) = (self.name.as_str(), failure.message());
             warn!(target: "sidework", service, attempt, error, ?restart_in, "service failed, and will restart");
-            parts.services.lock().restarting.insert(self.name.clone());
-            let waited = parts.stopping.run_until_cancelled(tokio::time::sleep(restart_in)).await;
-            parts.services.lock().restarting.remove(&self.name);
+            inner.services.lock().restarting.insert(self.name.clone());
+            let waited = inner.stopping.run_until_cancelled(tokio::time::sleep(restart_in)).await;
+            inner.services.lock().restarting.remove(&self.name);
             if waited.is_none() {
                 break;
             }
@@ -124,7 +124,7 @@ impl Service {
 
     async fn run_once(&mut self, handle: &Handle) -> Result<(), Failure> {
         // A child, so that a service which cancels its token stops no other.
-        let token = handle.parts.stopping.child_token();
+        let token = handle.inner.stopping.child_token();
         let mut unstarted = Some(ServiceContext { token, handle: handle.clone() });
         let span = error_span!(target: "sidework", "service", service = self.name.as_str());
         let mut attempt = Attempt::new();
@@ -150,7 +150,7 @@ impl Services {
         for Service { name, retry, .. } in services {
             check_name("service", name)?;
             let named = |mistake| {
-                Error::new(ErrorKind::Config, format!("service {name:?}: {}", Error::from(mistake)))
+                Error::wrap(ErrorKind::Config, format!("service {name:?}"), Error::from(mistake))
             };
             retry.validate().map_err(named)?;
             if !names.insert(name) {
@@ -165,7 +165,7 @@ impl Services {
 
     pub(super) fn start(services: Vec<Service>, handle: &Handle) -> Self {
         handle
-            .parts
+            .inner
             .services
             .lock()
             .running

@@ -52,7 +52,7 @@ impl Signals {
             Ok(Self { received, _claim: os::Claim::new() })
         };
         listen().map_err(|error: io::Error| {
-            Error::new(ErrorKind::Setup, format!("cannot listen for signals: {error}"))
+            Error::wrap(ErrorKind::Setup, "cannot listen for signals", error)
         })
     }
 

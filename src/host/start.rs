@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
-use super::handle::Parts;
+use super::inner::HostInner;
 use super::service::Services;
 use super::{Builder, Handle, Host, shutdown};
-use crate::bus::{Bus, Dependencies, Registration, Routes, Subscription, Wiring};
+use crate::bus::{Bus, Dependencies, Registration, Subscription};
 use crate::config::{Config, Policy, Settings, check_name};
+use crate::engine::Runtime;
 use crate::error::{Error, ErrorKind};
-use crate::queue::{Queue, Runtime};
+use crate::queue::Queue;
 use crate::schedule::{Ticker, WallClock};
 use crate::work::wall_time;
 
@@ -25,12 +26,13 @@ pub(super) async fn start(builder: Builder) -> Result<Host, Error> {
         schedules,
         services,
         wall_clock,
-        remotes,
+        backends,
     } = builder;
     let mut config = config.map_or_else(Config::from_env, Ok)?;
     config.validate()?;
     subscriptions.extend(Registration::discover(&discover)?);
-    subscriptions.extend(remotes.outbox_relay(&config));
+    subscriptions
+        .extend(backends.has_outbox(&config).then(|| Subscription::of_outbox(&config.rabbitmq)));
     config.warnings().iter().for_each(|warning| tracing::warn!(target: "sidework", "{warning}"));
     config.adopt_spellings(
         &Vec::from_iter(queues.iter().map(|(name, _)| name.as_str())),
@@ -47,45 +49,38 @@ pub(super) async fn start(builder: Builder) -> Result<Host, Error> {
     }
     Services::check(&services)?;
 
-    let runtime = Runtime::current();
-    let bus = Bus {
-        routes: Arc::new(Routes::new(
-            &config,
-            &subscriptions,
-            remotes.has_store(&config),
-            remotes.brokered(&config)?,
-            &runtime,
-        )?),
-    };
+    let runtime = Runtime::current(crate::new_meter);
+    let bus = Bus::new(&config, &subscriptions, &backends, &runtime)?;
     let queues = queues
         .into_iter()
         .map(|(name, policy)| (name.clone(), Queue::new(&name, policy, &runtime)));
-    let parts = Arc::new(Parts::new(config.shutdown.clone(), queues.collect(), bus, runtime));
-    // From here on there are lines, and dropping the host on an error accounts for what is in them.
+    let inner = Arc::new(HostInner::new(config.shutdown.clone(), queues.collect(), bus, runtime));
+    // From here on there are executors, and dropping the host on an error accounts for what is in
+    // them.
     let (report, finished) = oneshot::channel();
-    let host = Host { handle: Handle { parts: Arc::clone(&parts) }, finished };
+    let host = Host { handle: Handle { inner: Arc::clone(&inner) }, finished };
 
     let clock: WallClock = wall_clock.unwrap_or_else(|| Arc::new(wall_time));
     let ticker = |(name, schedule): (String, _)| {
-        Ticker::new(schedule, Arc::clone(parts.bus.routes.subscriber(&name)?), &clock).map(Arc::new)
+        Ticker::new(schedule, inner.bus.0.inboxes[&name].clone(), &clock).map(Arc::new)
     };
     let tickers = schedules.into_iter().map(ticker).collect::<Result<Vec<_>, _>>()?;
 
-    remotes.open(&config, &parts.bus.routes).await?;
+    let inboxes = inner.bus.0.inboxes.values().cloned().collect();
+    let remotes = backends.open(&config, inner.runtime.host, inboxes).await?;
+    inner.bus.0.router.remotes.get_or_init(|| remotes);
     let mut dependencies = Dependencies::default();
     providers.into_iter().try_for_each(|provide| provide(&host, &mut dependencies))?;
     let dependencies = Arc::new(dependencies);
     for subscription in subscriptions {
-        let handler = (subscription.make_handler)(&dependencies)?;
-        let wiring = Wiring { handler, queue: host.queue(), bus: host.bus() };
-        parts.bus.routes.subscriber(&subscription.name)?.source.wire(wiring);
+        subscription.connect(&dependencies, host.queue(), &inner.bus)?;
     }
 
-    let watched = Arc::downgrade(&parts);
-    parts.runtime.start_pulse(move || watched.upgrade().is_some_and(|parts| parts.is_busy()))?;
-    parts.open(tickers, config.store.consume);
+    let watched = Arc::downgrade(&inner);
+    inner.runtime.start_watchdog(move || watched.upgrade().is_some_and(|inner| inner.is_busy()))?;
+    inner.open(tickers);
     let services = Services::start(services, &host);
-    tokio::spawn(async move { report.send(shutdown::conduct(&parts, services).await) });
+    tokio::spawn(async move { report.send(shutdown::run(&inner, services).await) });
     Ok(host)
 }
 

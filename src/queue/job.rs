@@ -9,10 +9,9 @@ use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
 use super::JobHandle;
-use super::handle::Watch;
-use super::line::{Controls, Placement, placement_methods};
 use crate::config::{LONGEST, Retry};
-use crate::work::{self, BoxTask, JobOutput, JobResult, Scope};
+use crate::engine::Controls;
+use crate::work::{self, BoxTask, JobOutput, JobResult, Placement, Scope, placement_methods};
 
 /// A boxed async closure, ready for [`Queue::submit`](crate::Queue::submit).
 ///
@@ -105,8 +104,11 @@ impl<T: Send + 'static> Job<T> {
     /// If the job has a handle already.
     #[track_caller]
     pub fn with_handle(mut self) -> (Job, JobHandle<T>) {
-        let (watch, handle) = Watch::new();
-        assert!(self.controls().watch.replace(watch).is_none(), "a job can have only one handle");
+        let (completion, handle) = JobHandle::new();
+        assert!(
+            self.controls().completion.replace(completion).is_none(),
+            "a job can have only one handle"
+        );
         (Job::from_parts(self.task, self.place, self.controls), handle)
     }
 }

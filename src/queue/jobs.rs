@@ -1,4 +1,4 @@
-//! Jobs as the work of a line.
+//! Jobs as the work of an executor.
 
 use std::fmt;
 use std::panic::Location;
@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use tracing::{Id, Span, error, error_span, info};
 
-use super::line::{Entry, Kind, Line, Source, Turn};
 use crate::config::Retry;
-use crate::work::{BoxTask, Interrupt, JobResult, Outcome, must_log};
+use crate::engine::{AttemptInfo, Entry, Executor, Source};
+use crate::work::{BoxTask, JobResult, Outcome, must_log};
 
 pub(crate) struct Jobs;
 
@@ -47,9 +47,12 @@ impl Source for Jobs {
     type Launch = (Option<BoxTask>, Label);
     type Worker = ();
 
-    const KIND: Kind = Kind::Queue;
+    const NOUN: &'static str = "queue";
+    const ITEM_NOUN: &'static str = "job";
+    const HAS_EAGER_TOKEN: bool = true;
+    const CAN_RERUN: bool = false;
 
-    fn worker(_: &Arc<Line<Self>>, _: usize) -> Option<()> {
+    fn worker(_: &Arc<Executor<Self>>, _: usize) -> Option<()> {
         Some(())
     }
 
@@ -58,28 +61,28 @@ impl Source for Jobs {
         (entry.item.task.take(), Label::of(entry))
     }
 
-    /// At the highest level, so that any line that a filter lets through names its job.
-    fn span(line: &Line<Self>, (_, label): &Self::Launch, parent: Option<Id>) -> Span {
-        error_span!(target: "sidework", parent: parent, "job", queue = &*line.name, job = %label)
+    /// At the highest level, so that any log line that a filter lets through names its job.
+    fn span(executor: &Executor<Self>, (_, label): &Self::Launch, parent: Option<Id>) -> Span {
+        error_span!(target: "sidework", parent: parent, "job", queue = &*executor.name, job = %label)
     }
 
     #[inline]
     fn launch(
         (): &(),
         launch: &mut Option<Self::Launch>,
-        turn: &mut Turn,
+        info: &mut AttemptInfo,
         task: &mut Option<BoxTask>,
     ) -> JobResult {
         *task = launch.as_mut().and_then(|(job, _)| job.take());
-        if let Some((task, token)) = task.as_mut().zip(turn.token.take()) {
+        if let Some((task, token)) = task.as_mut().zip(info.token.take()) {
             task.as_mut().start(token);
         }
         Ok(())
     }
 
-    fn retry<'a>(line: &'a Line<Self>, entry: &'a Entry<QueuedJob>) -> Option<&'a Retry> {
+    fn retry<'a>(executor: &'a Executor<Self>, entry: &'a Entry<QueuedJob>) -> Option<&'a Retry> {
         let controls = entry.controls.as_ref().filter(|controls| controls.repeatable)?;
-        Some(controls.retry.as_ref().unwrap_or(&line.policy.retry))
+        Some(controls.retry.as_ref().unwrap_or(&executor.policy.retry))
     }
 
     fn restore(item: &mut QueuedJob, task: Option<BoxTask>) {
@@ -90,31 +93,30 @@ impl Source for Jobs {
         Label::of(entry).to_string()
     }
 
-    fn settle(line: &Line<Self>, entry: &mut Entry<QueuedJob>, outcome: &Outcome) {
+    fn settle(executor: &Executor<Self>, entry: &Entry<QueuedJob>, outcome: &Outcome) {
         let (job, attempt) = (Label::of(entry), entry.attempts);
         match outcome {
             Outcome::Failed(failure) => {
                 let verb = if failure.panicked() { "panicked" } else { "failed" };
                 error!(target: "sidework", %job, attempt, error = failure.message(), "job {verb}");
             }
-            Outcome::Cancelled(Interrupt::Shutdown) => {
-                info!(target: "sidework", %job, "job cancelled by shutdown")
+            Outcome::Cancelled(reason) => {
+                info!(target: "sidework", %job, "job {}", reason.describe())
             }
-            Outcome::Cancelled(_) => info!(target: "sidework", %job, "job cancelled by request"),
             Outcome::NeverRetried(failure) => {
-                let (queue, error) = (&line.name, failure.message());
+                let (queue, error) = (&executor.name, failure.message());
                 must_log!(
                     WARN,
                     "sidework",
                     "job {job} on queue {queue:?} gets no retry after shutdown: {error:?}"
                 );
             }
-            // The line logs what there is to say of these.
+            // The executor logs what there is to say of these.
             Outcome::Succeeded
             | Outcome::Retry(..)
             | Outcome::Aborted
             | Outcome::NeverStarted
-            | Outcome::TurnedAway => {}
+            | Outcome::Stalled => {}
         }
     }
 }

@@ -4,8 +4,6 @@ mod error;
 mod handle;
 mod job;
 mod jobs;
-pub(crate) mod line;
-mod runtime;
 mod traits;
 
 use std::fmt;
@@ -15,17 +13,16 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::Policy;
+use crate::engine::{AnyExecutor, Entry, Executor, Limit, Permit, Refusal, Runtime, Stats};
 use crate::error::Error;
 use crate::work::{JobOutput, Origin};
 pub use error::EnqueueError;
 pub use handle::{JobFailure, JobHandle};
 pub use job::Job;
 use jobs::{Jobs, QueuedJob};
-use line::{Control, Entry, Line, Pool, Refusal, Stats, Ticket};
-pub(crate) use runtime::Runtime;
 pub use traits::{BackgroundTaskQueue, Enqueue};
 
-/// A bounded line of jobs with its own workers. Clones are cheap, and share the line.
+/// A bounded queue of jobs with its own workers. Clones are cheap, and share the queue.
 ///
 /// A job that is accepted runs, or is counted in the shutdown report and logged. With one worker,
 /// jobs run one at a time in the order accepted. With more, they run on all cores, and none waits
@@ -41,14 +38,14 @@ pub use traits::{BackgroundTaskQueue, Enqueue};
 /// ```
 #[derive(Clone)]
 pub struct Queue {
-    pub(crate) line: Arc<Line<Jobs>>,
+    pub(crate) executor: Arc<Executor<Jobs>>,
 }
 
 impl Queue {
     pub(crate) const DEFAULT_NAME: &str = "default";
 
     pub(crate) fn new(name: &str, policy: Policy, runtime: &Arc<Runtime>) -> Self {
-        Self { line: Line::new(name, policy, Jobs, runtime) }
+        Self { executor: Executor::new(name, policy, Jobs, runtime) }
     }
 
     /// Accepts a job, waiting while the queue is full.
@@ -102,12 +99,12 @@ impl Queue {
         // A producer that never finds the queue full must still let its thread run other tasks.
         tokio::task::coop::consume_budget().await;
         if job.controls.is_none()
-            && let Ok(ticket) = self.line.reserve_now(Pool::Capacity)
+            && let Ok(permit) = self.executor.reserve_now(Limit::Capacity)
         {
-            return self.push(ticket, job);
+            return self.push(permit, job);
         }
         match self.reserve(&job).await {
-            Ok(ticket) => self.push(ticket, job),
+            Ok(permit) => self.push(permit, job),
             Err(reason) => Err(EnqueueError::new(reason, job)),
         }
     }
@@ -120,8 +117,8 @@ impl Queue {
     pub async fn submit_within(&self, limit: Duration, job: Job) -> Result<(), EnqueueError> {
         tokio::task::coop::consume_budget().await;
         let reserved = tokio::time::timeout(limit, self.reserve(&job)).await;
-        match reserved.unwrap_or_else(|_| Err(self.line.refusal_error(Refusal::Full))) {
-            Ok(ticket) => self.push(ticket, job),
+        match reserved.unwrap_or_else(|_| Err(self.executor.refusal_error(Refusal::Full))) {
+            Ok(permit) => self.push(permit, job),
             Err(reason) => Err(EnqueueError::new(reason, job)),
         }
     }
@@ -133,11 +130,13 @@ impl Queue {
     /// Also if the job is a duplicate, or its retries are impossible.
     #[inline]
     pub fn try_submit(&self, job: Job) -> Result<(), EnqueueError> {
-        let reserved = self.check(&job).and_then(|pool| {
-            self.line.try_reserve(pool, None).map_err(|refusal| self.line.refusal_error(refusal))
+        let reserved = self.check(&job).and_then(|limit| {
+            self.executor
+                .try_reserve(limit, None)
+                .map_err(|refusal| self.executor.refusal_error(refusal))
         });
         match reserved {
-            Ok(ticket) => self.push(ticket, job),
+            Ok(permit) => self.push(permit, job),
             Err(reason) => Err(EnqueueError::new(reason, job)),
         }
     }
@@ -145,28 +144,28 @@ impl Queue {
     /// Starts no more jobs until [`resume`](Self::resume). Running jobs go on, and new ones are
     /// accepted. Shutdown does not wait for paused jobs: it counts them as never started.
     pub fn pause(&self) {
-        self.line.set_paused(true);
+        self.executor.set_paused(true);
     }
 
     /// Undoes [`pause`](Self::pause).
     pub fn resume(&self) {
-        self.line.set_paused(false);
+        self.executor.set_paused(false);
     }
 
     /// The queue's depth, outcomes and timings.
     pub fn stats(&self) -> Stats {
-        self.line.stats()
+        self.executor.stats()
     }
 
     /// Finds the limit that the job counts against, and refuses early what no wait would cure.
     #[inline]
-    fn check(&self, job: &Job) -> Result<Pool, Error> {
-        let Some(controls) = &job.controls else { return Ok(Pool::Capacity) };
+    fn check(&self, job: &Job) -> Result<Limit, Error> {
+        let Some(controls) = &job.controls else { return Ok(Limit::Capacity) };
         controls.retry.as_ref().map_or(Ok(()), |retry| retry.validate())?;
-        if controls.placement.unique.as_ref().is_some_and(|key| self.line.holds_unique(key)) {
-            return Err(self.line.refusal_error(Refusal::Duplicate));
+        if controls.placement.unique.as_ref().is_some_and(|key| self.executor.holds_unique(key)) {
+            return Err(self.executor.refusal_error(Refusal::Duplicate));
         }
-        Ok(controls.placement.pool())
+        Ok(Limit::of(&controls.placement))
     }
 
     /// The future does not borrow the job, which is not `Sync`.
@@ -174,38 +173,33 @@ impl Queue {
     fn reserve<'a>(
         &'a self,
         job: &Job,
-    ) -> impl Future<Output = Result<Ticket<'a, Jobs>, Error>> + use<'a> {
-        let pool = self.check(job);
+    ) -> impl Future<Output = Result<Permit<'a, Jobs>, Error>> + use<'a> {
+        let limit = self.check(job);
         async move {
-            let pool = pool?;
-            match self.line.reserve_now(pool) {
-                Err(Refusal::Full) => self.line.wait_for_room(pool, None).await,
-                ticket => ticket,
+            let limit = limit?;
+            match self.executor.reserve_now(limit) {
+                Err(Refusal::Full) => self.executor.wait_for_permit(limit, None).await,
+                permit => permit,
             }
-            .map_err(|refusal| self.line.refusal_error(refusal))
+            .map_err(|refusal| self.executor.refusal_error(refusal))
         }
     }
 
     #[inline(always)]
-    fn push(&self, ticket: Ticket<'_, Jobs>, job: Job) -> Result<(), EnqueueError> {
+    fn push(&self, permit: Permit<'_, Jobs>, job: Job) -> Result<(), EnqueueError> {
         let Job { task, place, controls, .. } = job;
-        if let Some(controls) = &controls
-            && let Some(watch) = &controls.watch
-        {
-            watch.bind(&self.line, &controls.placement);
-        }
         let entry = Entry::new(QueuedJob { task: Some(task), place }, controls, Origin::capture());
-        ticket.push(entry).map_err(|refused| {
-            let (refusal, entry, _ticket) = *refused;
+        permit.push(entry).map_err(|refused| {
+            let (refusal, entry, _permit) = *refused;
             let task = entry.item.task.expect("a refused job has not started");
             let job = Job::from_parts(task, place, entry.controls);
-            EnqueueError::new(self.line.refusal_error(refusal), job)
+            EnqueueError::new(self.executor.refusal_error(refusal), job)
         })
     }
 }
 
 impl fmt::Debug for Queue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Queue").field("name", &self.line.name).finish_non_exhaustive()
+        f.debug_struct("Queue").field("name", &self.executor.name).finish_non_exhaustive()
     }
 }

@@ -8,9 +8,9 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::bus::Event;
 use crate::config::LONGEST;
 use crate::error::{Error, ErrorKind};
+use crate::event::Event;
 pub(crate) use ticker::{Ticker, WallClock};
 
 /// When recurring work runs. Pass it to [`Builder::schedule`](crate::Builder::schedule).

@@ -50,7 +50,11 @@ impl fmt::Display for JobError {
         // An error can name itself as its own source.
         const MOST_CAUSES: usize = 64;
         write!(f, "{}", self.cause)?;
-        std::iter::successors(self.cause.source(), |&cause| cause.source())
+        // The message of this crate's own error has its causes in it.
+        fn source<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a (dyn Error + 'static)> {
+            error.source().filter(|_| !error.is::<crate::Error>())
+        }
+        std::iter::successors(source(&*self.cause), |&cause| source(cause))
             .take(MOST_CAUSES)
             .try_for_each(|cause| write!(f, ": {cause}"))
     }

@@ -10,22 +10,22 @@ pub(crate) const FAILURE_TARGET: &str = "sidework::failure";
 /// Logs a message through tracing, or writes it to stderr if tracing discards it.
 macro_rules! must_log {
     ($level:ident, $target:literal, $($message:tt)+) => {{
-        let message = $crate::work::Witness::new(format!($($message)+));
+        let message = $crate::work::TrackedMessage::new(format!($($message)+));
         tracing::event!(target: $target, tracing::Level::$level, "{message}");
         message.write_if_unseen(stringify!($level), $target);
     }};
 }
 pub(crate) use must_log;
 
-/// A message that knows whether anyone has formatted it.
+/// A log message that records whether any subscriber has formatted it.
 ///
 /// Asking tracing whether it is enabled would not do: a subscriber may say yes and then drop it.
-pub(crate) struct Witness {
+pub(crate) struct TrackedMessage {
     message: String,
     seen: Cell<bool>,
 }
 
-impl Witness {
+impl TrackedMessage {
     pub(crate) fn new(message: String) -> Self {
         Self { message, seen: Cell::new(false) }
     }
@@ -40,7 +40,7 @@ impl Witness {
     }
 }
 
-impl fmt::Display for Witness {
+impl fmt::Display for TrackedMessage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.seen.set(true);
         f.write_str(&self.message)

@@ -75,24 +75,28 @@ impl Failure {
 /// Why the host cancelled a token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Interrupt {
-    Shutdown,
+    /// The work is still wanted, but cannot go on here. It holds the words for the log.
+    Preempted(&'static str),
     Request,
-    #[cfg_attr(
-        not(any(feature = "sqlite", feature = "postgres", feature = "rabbitmq")),
-        allow(dead_code)
-    )]
-    LostLease,
     Timeout(Duration),
 }
 
 impl Interrupt {
-    /// Whether the work is still wanted, and has done nothing wrong.
-    pub(crate) fn is_blameless(self) -> bool {
-        matches!(self, Self::Shutdown | Self::LostLease)
+    pub(crate) const SHUTDOWN: Self = Self::Preempted("cancelled by shutdown");
+
+    pub(crate) fn is_preemption(self) -> bool {
+        matches!(self, Self::Preempted(_))
+    }
+
+    pub(crate) fn describe(self) -> &'static str {
+        match self {
+            Self::Preempted(words) => words,
+            Self::Request | Self::Timeout(_) => "cancelled by request",
+        }
     }
 }
 
-/// How an item left its worker, or its line.
+/// How an item ended, or how its attempt did.
 #[derive(Clone, Debug)]
 pub(crate) enum Outcome {
     Succeeded,
@@ -101,15 +105,15 @@ pub(crate) enum Outcome {
     Cancelled(Interrupt),
     Aborted,
     NeverStarted,
-    /// Its line was stalled.
-    TurnedAway,
+    /// It was not started, because its executor was full and stalled.
+    Stalled,
     /// Shutdown came between a failure and its retry.
     NeverRetried(Failure),
 }
 
 impl Outcome {
-    /// Judges a finished attempt. `retry` is `None` for work that cannot be repeated.
-    pub(crate) fn judge(
+    /// The outcome of a finished attempt. `retry` is `None` for work that cannot be repeated.
+    pub(crate) fn of_attempt(
         failure: Option<&Failure>,
         interrupt: Option<Interrupt>,
         retry: Option<&Retry>,
@@ -130,31 +134,34 @@ impl Outcome {
     }
 
     /// The counter for an item that ends this way.
-    pub(crate) fn tally(&self) -> Tally {
+    pub(crate) fn counter(&self) -> Counter {
         match self {
-            Self::Succeeded => Tally::Succeeded,
-            Self::Failed(failure) | Self::Retry(failure, _) | Self::NeverRetried(failure) => {
+            Self::Succeeded => Counter::Succeeded,
+            Self::Retry(..) => Counter::Retried,
+            Self::Failed(failure) | Self::NeverRetried(failure) => {
                 if failure.panicked() {
-                    Tally::Panicked
+                    Counter::Panicked
                 } else {
-                    Tally::Failed
+                    Counter::Failed
                 }
             }
-            Self::Cancelled(_) => Tally::Cancelled,
-            Self::Aborted => Tally::Aborted,
-            Self::NeverStarted | Self::TurnedAway => Tally::NeverStarted,
+            Self::Cancelled(_) => Counter::Cancelled,
+            Self::Aborted => Counter::Aborted,
+            Self::NeverStarted | Self::Stalled => Counter::NeverStarted,
         }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Tally {
+pub(crate) enum Counter {
     Succeeded,
     Failed,
     Panicked,
     Cancelled,
     Aborted,
     NeverStarted,
+    /// Its backend keeps the retry, and whichever process runs that accepts the item again.
+    Retried,
 }
 
 /// What became of accepted work. Each item counts once, by the way it ended.
@@ -164,7 +171,8 @@ pub(crate) enum Tally {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Counts {
-    /// Taken on by this process.
+    /// Taken on by this process. A delivery that goes back to its store or broker to await a retry
+    /// is taken off again, so that it counts once, where it ends.
     pub accepted: u64,
     /// Returned `()` or `Ok`.
     pub succeeded: u64,
@@ -182,15 +190,16 @@ pub struct Counts {
 
 impl Counts {
     #[inline]
-    pub(crate) fn count(&mut self, tally: Tally) {
-        *match tally {
-            Tally::Succeeded => &mut self.succeeded,
-            Tally::Failed => &mut self.failed,
-            Tally::Panicked => &mut self.panicked,
-            Tally::Cancelled => &mut self.cancelled,
-            Tally::Aborted => &mut self.aborted,
-            Tally::NeverStarted => &mut self.never_started,
-        } += 1;
+    pub(crate) fn count(&mut self, counter: Counter) {
+        match counter {
+            Counter::Succeeded => self.succeeded += 1,
+            Counter::Failed => self.failed += 1,
+            Counter::Panicked => self.panicked += 1,
+            Counter::Cancelled => self.cancelled += 1,
+            Counter::Aborted => self.aborted += 1,
+            Counter::NeverStarted => self.never_started += 1,
+            Counter::Retried => self.accepted -= 1,
+        }
     }
 }
 

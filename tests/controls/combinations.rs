@@ -162,7 +162,9 @@ fn any_combination_of_controls_keeps_its_promises() {
                 }
             }
             let stats = queue.stats();
-            assert!(stats.waiting <= capacity && stats.deferred <= max_deferred, "{stats:?}");
+            // Work that has fallen due is waiting, and counts against `max_deferred` until it starts.
+            assert!(stats.deferred <= max_deferred, "{stats:?}");
+            assert!(stats.waiting + stats.deferred <= capacity + max_deferred, "{stats:?}");
             let under_way = (stats.waiting + stats.deferred + stats.running) as u64;
             assert_eq!(stats.counts.accepted, ended(stats.counts) + under_way);
         }

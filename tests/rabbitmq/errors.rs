@@ -167,7 +167,7 @@ async fn a_malformed_message_is_parked_once_with_the_reason() {
     assert_eq!(seen.wait_for(1).await, [8]);
     assert_eq!(logs.lines(&["trying again"]), [""; 0]);
     // The four that have a type and are text are retried, since another build might read them.
-    assert_counts!(host.shutdown().await.deliveries, succeeded: 1, failed: 10);
+    assert_counts!(host.shutdown().await.deliveries, succeeded: 1, failed: 6);
     assert_eq!(peer.ready(&site.errors).await + peer.ready(&site.queue("shop", "mail")).await, 0);
 }
 

@@ -135,7 +135,8 @@ impl Iterator for Lines {
 }
 
 impl Record {
-    /// Checks the shape only. Whether the event is known and its payload fits is the target's to say.
+    /// Checks the shape only. Whether the event is known and its payload fits is the target's to
+    /// say.
     fn parse(json: &str) -> Result<Self, String> {
         #[derive(Deserialize)]
         #[serde(deny_unknown_fields)]

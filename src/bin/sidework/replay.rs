@@ -15,7 +15,7 @@ use crate::records::{Line, Lines, Record};
 use crate::target::Target;
 
 #[derive(Default, Serialize)]
-struct Tally {
+struct Counter {
     records: u64,
     repeats: u64,
     other_lines: u64,
@@ -46,25 +46,25 @@ pub(crate) async fn run(target: &Target<'_>, output: Output, args: Replay) -> Ou
         };
         confirm(args.consent, &format!("replay {what}"))?;
     }
-    let mut tally = read(&args, if dry_run { Pass::Check } else { Pass::Send(target) }).await?;
-    tally.dry_run = dry_run;
+    let mut counter = read(&args, if dry_run { Pass::Check } else { Pass::Send(target) }).await?;
+    counter.dry_run = dry_run;
 
     let verb = if dry_run { "Would replay" } else { "Replayed" };
-    let mut summary = format!("{verb} {}", counted(tally.records, "record"));
-    for (count, noun, fate) in [
-        (tally.bad_lines, "bad line", "reported"),
-        (tally.repeats, "repeat", "left out"),
-        (tally.other_lines, "other line", "passed over"),
+    let mut summary = format!("{verb} {}", counted(counter.records, "record"));
+    for (count, noun, result) in [
+        (counter.bad_lines, "bad line", "reported"),
+        (counter.repeats, "repeat", "left out"),
+        (counter.other_lines, "other line", "passed over"),
     ] {
-        summary.extend((count > 0).then(|| format!("; {} {fate}", counted(count, noun))));
+        summary.extend((count > 0).then(|| format!("; {} {result}", counted(count, noun))));
     }
-    output.print(&json!(tally), [format!("{summary}.")])?;
-    match tally {
-        Tally { stopped_at: Some(_), .. } => Ok(Code::Unreachable),
-        Tally { records: 0, bad_lines: 0, .. } => {
+    output.print(&json!(counter), [format!("{summary}.")])?;
+    match counter {
+        Counter { stopped_at: Some(_), .. } => Ok(Code::Unreachable),
+        Counter { records: 0, bad_lines: 0, .. } => {
             Err(Code::NotFound.because("the input holds no failure record"))
         }
-        Tally { bad_lines, .. } => Ok(Code::done_if(bad_lines == 0)),
+        Counter { bad_lines, .. } => Ok(Code::done_if(bad_lines == 0)),
     }
 }
 
@@ -90,11 +90,11 @@ impl Replay {
     }
 }
 
-async fn read(args: &Replay, pass: Pass<'_>) -> Outcome<Tally> {
+async fn read(args: &Replay, pass: Pass<'_>) -> Outcome<Counter> {
     let unreadable =
         |error| Code::Usage.because(format!("cannot read {}: {error}", args.file.display()));
     let bar = progress("Reading", args.size());
-    let mut tally = Tally::default();
+    let mut counter = Counter::default();
     // A delivery that failed, was replayed and failed again is in the log twice.
     let mut seen = HashSet::new();
     // What is wrong with a log's format is said once, at the first line that shows it.
@@ -103,18 +103,18 @@ async fn read(args: &Replay, pass: Pass<'_>) -> Outcome<Tally> {
         let (number, line) = line.map_err(unreadable)?;
         let result = match line {
             Line::Other => {
-                tally.other_lines += 1;
+                counter.other_lines += 1;
                 continue;
             }
             Line::Refused(why) if !reasons.insert(why.clone()) => {
-                tally.bad_lines += 1;
+                counter.bad_lines += 1;
                 continue;
             }
             Line::Bad(why) | Line::Refused(why) => Err(Code::Usage.because(why)),
             Line::Record(record) => {
                 let delivery = record.id.map(|id| (id, record.subscriber.clone(), record.payload));
                 if delivery.as_ref().is_some_and(|delivery| seen.contains(delivery)) {
-                    tally.repeats += 1;
+                    counter.repeats += 1;
                     continue;
                 }
                 let sent = if let Pass::Send(to) = pass { send(to, record).await } else { Ok(()) };
@@ -122,20 +122,20 @@ async fn read(args: &Replay, pass: Pass<'_>) -> Outcome<Tally> {
             }
         };
         match result {
-            Ok(()) => tally.records += 1,
+            Ok(()) => counter.records += 1,
             Err(_) if matches!(pass, Pass::Count) => {}
             Err(Failure { code: Code::Unreachable, message }) => {
                 bar.suspend(|| note(&format!("error: stopped at line {number}: {message}")));
-                tally.stopped_at = Some(number);
+                counter.stopped_at = Some(number);
                 break;
             }
             Err(Failure { message, .. }) => {
                 bar.suspend(|| note(&format!("line {number}: {message}")));
-                tally.bad_lines += 1;
+                counter.bad_lines += 1;
             }
         }
     }
-    Ok(tally)
+    Ok(counter)
 }
 
 async fn send(target: &Target<'_>, record: Record) -> Outcome<()> {
