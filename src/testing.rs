@@ -98,7 +98,7 @@ impl Recorder {
 
     /// The names of the jobs that wait. A job with no name has its `file:line`.
     pub fn jobs(&self) -> Vec<String> {
-        self.queue.executor.describe_waiting().into_iter().map(|(name, _)| name).collect()
+        self.queue.executor.list_work(false).into_iter().map(|job| job.name).collect()
     }
 
     /// The published events of one type, in order.
@@ -179,7 +179,7 @@ impl Recorder {
 impl Drop for Recorder {
     fn drop(&mut self) {
         // First, or halting would warn of jobs that were never meant to run.
-        self.queue.executor.dismiss_waiting();
+        drop(self.queue.executor.take_unfinished(false));
         self.queue.executor.halt();
     }
 }

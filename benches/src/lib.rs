@@ -3,7 +3,6 @@
 pub mod contender;
 pub mod options;
 pub mod process;
-pub mod proxy;
 pub mod queues;
 pub mod statistics;
 pub mod table;

@@ -7,20 +7,20 @@ use axum::http::header;
 use axum::response::IntoResponse;
 
 use super::api::AdminState;
-use super::status::{Local, Row, Seconds, Status, Stored};
+use super::status::{Local, Seconds, Status, StatusRow, Stored};
 
 /// A metric's name, its help text, and its value.
 type Metric<T, V> = (&'static str, &'static str, fn(&T) -> V);
 
 const LOCAL: [Metric<Local, usize>; 3] = [
     ("waiting", "Work that waits in this process.", |row| row.waiting),
-    ("deferred", "Work in this process that is delayed or awaits a retry.", |row| row.deferred),
+    ("deferred", "Work in this process that is not yet due.", |row| row.deferred),
     ("running", "Work that runs in this process.", |row| row.running),
 ];
 
 const STORED: [Metric<Stored, u64>; 4] = [
     ("store_waiting", "Deliveries that wait in the store.", |row| row.waiting),
-    ("store_deferred", "Stored deliveries that are delayed or await a retry.", |it| it.deferred),
+    ("store_deferred", "Stored deliveries that are not yet due.", |it| it.deferred),
     ("store_claimed", "Stored deliveries that a process holds.", |row| row.claimed),
     ("store_processes", "Living processes that run the subscriber.", |row| row.processes),
 ];
@@ -54,7 +54,7 @@ impl Text {
         }
     }
 
-    fn local(&mut self, rows: &[Row]) {
+    fn local(&mut self, rows: &[StatusRow]) {
         let locals = || rows.iter().filter_map(|row| Some((row, row.local.as_ref()?)));
         for (name, help, value) in LOCAL {
             self.begin(name, "gauge", help);
@@ -84,7 +84,7 @@ impl Text {
     fn stored(&mut self, status: &Status) {
         self.begin("store_up", "gauge", "Whether backlogs and dead letters could be counted.");
         self.sample("", u8::from(status.store_error.is_none()));
-        // A zero would resolve the very alerts that an outage should leave standing.
+        // In an outage the gauges are left out: zeros would clear alerts that should stay.
         if status.store_error.is_some() {
             return;
         }
@@ -113,13 +113,13 @@ impl Text {
         let _ = writeln!(self.written, "sidework_{}{suffix} {value}", self.metric);
     }
 
-    fn summary(&mut self, row: &Row, seconds: &Seconds) {
+    fn summary(&mut self, row: &StatusRow, seconds: &Seconds) {
         self.sample(&format!("_sum{}", labels(row, "")), seconds.total_seconds);
         self.sample(&format!("_count{}", labels(row, "")), seconds.samples);
     }
 }
 
-fn labels(row: &Row, more: &str) -> String {
+fn labels(row: &StatusRow, more: &str) -> String {
     let kind = if row.kind == "queue" { "queue" } else { "subscriber" };
     let name = row.name.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
     format!("{{kind=\"{kind}\",name=\"{name}\"{more}}}")

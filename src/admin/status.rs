@@ -34,12 +34,12 @@ pub(super) struct Status {
     pub(super) unheard_events: u64,
     pub(super) evicted_dead_letters: u64,
     #[serde(rename = "lines")]
-    pub(super) rows: Vec<Row>,
+    pub(super) rows: Vec<StatusRow>,
 }
 
 /// A queue, subscriber or schedule.
 #[derive(Default, Serialize)]
-pub(super) struct Row {
+pub(super) struct StatusRow {
     pub(super) name: String,
     pub(super) kind: &'static str,
     pub(super) paused: bool,
@@ -126,7 +126,7 @@ impl Admin {
             (backlogs.ok().flatten(), dead.ok().flatten().unwrap_or_default());
 
         let stats = self.host.stats();
-        let mut rows = Rows::default();
+        let mut rows = StatusRows::default();
         stats.queues.iter().for_each(|stats| rows.add_local("queue", stats));
         stats.subscribers.iter().for_each(|stats| rows.add_local("subscriber", stats));
         for (name, schedule, next) in self.host.schedules() {
@@ -158,11 +158,12 @@ impl Admin {
 }
 
 #[derive(Default)]
-struct Rows(BTreeMap<String, Row>);
+struct StatusRows(BTreeMap<String, StatusRow>);
 
-impl Rows {
-    fn named(&mut self, name: &str) -> &mut Row {
-        let new = || Row { name: name.to_owned(), kind: "subscriber", ..Row::default() };
+impl StatusRows {
+    fn named(&mut self, name: &str) -> &mut StatusRow {
+        let new =
+            || StatusRow { name: name.to_owned(), kind: "subscriber", ..StatusRow::default() };
         self.0.entry(name.to_owned()).or_insert_with(new)
     }
 
@@ -205,7 +206,7 @@ impl Rows {
     }
 }
 
-impl Row {
+impl StatusRow {
     fn set_schedule(&mut self, rule: String, next: Option<SystemTime>) {
         self.kind = "schedule";
         self.schedule = Some(rule);

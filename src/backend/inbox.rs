@@ -12,9 +12,9 @@ use crate::event::{AnyEvent, Delivery, Envelope, EventType};
 use crate::work::{BoxTask, JobResult, Outcome, discard};
 
 /// Calls the handler. Each worker has one of its own.
-pub(crate) type Launch =
+pub(crate) type CallHandler =
     Box<dyn Fn(AnyEvent, Envelope, &AttemptInfo) -> JobResult<BoxTask> + Send + Sync>;
-type NewLaunch = Arc<dyn Fn(Inbox, usize) -> Launch + Send + Sync>;
+type NewCallHandler = Arc<dyn Fn(Inbox, usize) -> CallHandler + Send + Sync>;
 type Settle = Box<dyn Fn(&Entry<Delivery>, &Outcome) + Send + Sync>;
 
 #[derive(Clone)]
@@ -24,7 +24,7 @@ pub(super) struct Deliveries {
     event_type: EventType,
     is_leased: bool,
     /// Present from the host's start to its halt.
-    new_launch: Mutex<Option<NewLaunch>>,
+    new_call: Mutex<Option<NewCallHandler>>,
     settle: Settle,
 }
 
@@ -37,16 +37,16 @@ impl Inbox {
         settle: Settle,
         runtime: &Arc<Runtime>,
     ) -> Self {
-        let source = Deliveries { event_type, is_leased, new_launch: Mutex::default(), settle };
+        let source = Deliveries { event_type, is_leased, new_call: Mutex::default(), settle };
         Self(Executor::new(name, policy, source, runtime))
     }
 
-    /// Gives it its handler. `new_launch` is called for each worker, with the worker's slot.
+    /// Gives it its handler. `new_call` is called for each worker, with the worker's slot.
     pub(crate) fn connect(
         &self,
-        new_launch: impl Fn(Self, usize) -> Launch + Send + Sync + 'static,
+        new_call: impl Fn(Self, usize) -> CallHandler + Send + Sync + 'static,
     ) {
-        *self.0.source.new_launch.lock() = Some(Arc::new(new_launch));
+        *self.0.source.new_call.lock() = Some(Arc::new(new_call));
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -75,7 +75,7 @@ impl Inbox {
 impl Source for Deliveries {
     type Item = Delivery;
     type Launch = Delivery;
-    type Worker = (Launch, EventType);
+    type Worker = (CallHandler, EventType);
 
     const NOUN: &'static str = "subscriber";
     const ITEM_NOUN: &'static str = "delivery";
@@ -83,8 +83,8 @@ impl Source for Deliveries {
     const CAN_RERUN: bool = true;
 
     fn worker(executor: &Arc<Executor<Self>>, slot: usize) -> Option<Self::Worker> {
-        let new_launch = executor.source.new_launch.lock().clone()?;
-        Some((new_launch(Inbox(Arc::clone(executor)), slot), executor.source.event_type))
+        let new_call = executor.source.new_call.lock().clone()?;
+        Some((new_call(Inbox(Arc::clone(executor)), slot), executor.source.event_type))
     }
 
     #[inline]
@@ -92,7 +92,7 @@ impl Source for Deliveries {
         entry.item.clone()
     }
 
-    /// At the highest level, so that any log line that a filter lets through names its delivery.
+    /// An ERROR-level span, so that any log line that a filter lets through names its delivery.
     fn span(executor: &Executor<Self>, delivery: &Delivery, parent: Option<Id>) -> Span {
         let (subscriber, event) = (&*executor.name, executor.source.event_type.name);
         error_span!(target: "sidework", parent: parent, "delivery", subscriber, event, id = %delivery.envelope.id)
@@ -100,14 +100,14 @@ impl Source for Deliveries {
 
     #[inline]
     fn launch(
-        (launch, event_type): &Self::Worker,
+        (call, event_type): &Self::Worker,
         delivery: &mut Option<Delivery>,
         info: &mut AttemptInfo,
         task: &mut Option<BoxTask>,
     ) -> JobResult {
         let Some(Delivery { envelope, payload }) = delivery.take() else { return Ok(()) };
         // A payload that does not fit is retried: in a rolling deploy, another build may read it.
-        *task = Some(launch(payload.into_event(event_type)?, envelope, info)?);
+        *task = Some(call(payload.into_event(event_type)?, envelope, info)?);
         Ok(())
     }
 
@@ -129,7 +129,7 @@ impl Source for Deliveries {
     }
 
     fn release(&self) {
-        let new_launch = self.new_launch.lock().take();
-        discard(new_launch);
+        let new_call = self.new_call.lock().take();
+        discard(new_call);
     }
 }

@@ -35,7 +35,7 @@ impl Inbox {
 
     /// Gives back the deliveries that have not started.
     pub(super) fn return_waiting(&self) {
-        self.0.dismiss_waiting();
+        self.0.dismiss(self.0.take_unfinished(false).unwrap_or_default());
     }
 
     /// For a lease that is lost: another process may be given all that is here.

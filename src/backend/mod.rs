@@ -2,7 +2,7 @@
 //!
 //! Each [`Backend`] has three roles, one trait for each. It hands deliveries to subscribers through
 //! their [`Inbox`], and names no other backend. The [`Router`] alone picks and loops over backends.
-//! Only this file, `setup` and `transaction` know which of them are built in.
+//! Outside a backend's folder, only this file, `setup` and `transaction` know which are built in.
 
 mod failing;
 mod fleet;
@@ -32,7 +32,7 @@ use crate::health::Health;
 use crate::work::Priority;
 pub use fleet::Backlog;
 pub(crate) use fleet::{Command, Fire, Fleet, TickState};
-pub(crate) use inbox::{Inbox, Launch};
+pub(crate) use inbox::{CallHandler, Inbox};
 pub(crate) use router::{Remotes, Router};
 pub(crate) use setup::Setup;
 pub use transaction::Connection;
@@ -92,7 +92,7 @@ pub(crate) trait Records: Sync {
     async fn resend(&self, message: Message) -> Result<PublishResult, Error>;
 }
 
-/// What a backend can do. The router refuses the rest by name.
+/// What a backend can do. The router refuses other options, by name.
 #[derive(Clone, Copy)]
 pub(crate) struct Capabilities {
     pub(crate) name: &'static str,

@@ -28,7 +28,7 @@ pub(crate) struct OutboxEvent {
 
 impl Event for OutboxEvent {
     const NAME: &'static str = "sidework.outbox";
-    /// The event inside may be.
+    /// The event inside may be sensitive.
     const SENSITIVE: bool = true;
 }
 

@@ -122,7 +122,7 @@ impl Router {
         result
     }
 
-    /// `max_payload` binds only what leaves the process.
+    /// `max_payload` applies only to a store or broker.
     pub(crate) async fn resend(
         &self,
         mut message: Message,

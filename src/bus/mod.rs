@@ -77,7 +77,8 @@ impl BusInner {
         self.halted.store(true, Ordering::Release);
     }
 
-    /// Executors check for themselves, and without a race. This covers events that reach none.
+    /// Refuses events at shutdown. Executors check too, and without a race, but some events reach
+    /// none.
     #[inline]
     fn check_open(&self) -> Result<(), Error> {
         let is_follow_up = || Scope::current().is_some_and(|scope| scope.host == self.host);

@@ -98,7 +98,9 @@ impl Bus {
         let message =
             self.message(event.into(), Micros::now(), store.capabilities().keeps_values)?;
         let id = message.envelope.id;
-        self.check_result(E::NAME, router.publish_in(transaction, message).await?).map(|()| id)
+        let result = router.publish_in(transaction, message).await?;
+        // A duplicate is stored after all, if the event that it repeats starts before the commit.
+        self.check_result(E::NAME, result).map(|()| id).map_err(|error| error.maybe_stored(true))
     }
 
     #[inline]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::Bus;
 use super::{Context, ContextInner};
-use crate::backend::Launch;
+use crate::backend::CallHandler;
 use crate::backend::outbox::{self, OutboxEvent};
 use crate::config::{RabbitMqConfig, Settings};
 use crate::error::{Error, ErrorKind};
@@ -221,7 +221,7 @@ impl Subscription {
         bus: &Bus,
     ) -> Result<(), Error> {
         let (handler, for_workers) = ((self.make_handler)(dependencies)?, bus.clone());
-        bus.0.inboxes[&self.name].connect(move |inbox, slot| -> Launch {
+        bus.0.inboxes[&self.name].connect(move |inbox, slot| -> CallHandler {
             let (queue, bus, handler) = (queue.clone(), for_workers.clone(), Arc::clone(&handler));
             let inner = Arc::new(ContextInner { queue, bus, slot: Some((inbox, slot)) });
             Box::new(move |event, envelope, info| {

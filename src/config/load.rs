@@ -140,7 +140,7 @@ fn spelling(
     let in_names = parents.first().is_some_and(|table| table == "queues" || table == "subscribers");
     if in_names && parents.len() == 1 {
         let known = Config::find_name(written, siblings.keys().map(String::as_str));
-        // A file can spell two names apart that differ only in their punctuation's place.
+        // In a file, `ab-c` and `a-bc` are different names. A variable matches either.
         let known = known.filter(|known| is_variable || Config::same_name(known, written));
         return known.unwrap_or(written).to_owned();
     }

@@ -40,7 +40,7 @@ fn respell(tables: &mut BTreeMap<String, Settings>, names: &[&str]) {
     let written: Vec<_> = tables.keys().cloned().collect();
     for key in &written {
         let Some(name) = Config::find_name(key, names.iter().copied()) else { continue };
-        // Beside a table under the name itself, this one is for another queue.
+        // If another table has the exact name, this one means another queue.
         if !written.iter().any(|other| Config::same_name(other, name)) {
             let settings = tables.remove(key).unwrap_or_default();
             let merged = tables.get(name).map_or(settings.clone(), |other| settings.or(other));

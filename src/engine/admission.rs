@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::permits::{FOLLOW_UP_ALLOWANCE, Producer};
-use super::state::Phase;
+use super::state::ExecutorPhase;
 use super::{Completion, Entry, Executor, Limit, Source};
 use crate::error::{Error, ErrorKind};
 use crate::work::{Counter, Interrupt, Outcome, Scope};
@@ -29,9 +29,9 @@ pub(crate) enum Refusal {
     Deadlocked,
 }
 
-/// The permit comes back too: shutdown waits for it, and so for whatever is done about the entry.
+/// A refused push. It keeps its permit, so that shutdown waits until the entry is dealt with.
 /// Boxed, so that a push which succeeds returns one word.
-type Refused<'a, S> = Box<(Refusal, Entry<<S as Source>::Item>, Permit<'a, S>)>;
+type RefusedPush<'a, S> = Box<(Refusal, Entry<<S as Source>::Item>, Permit<'a, S>)>;
 
 /// The right to push one item. Dropping it gives it back.
 pub(crate) struct Permit<'a, S: Source> {
@@ -151,7 +151,7 @@ impl<S: Source> Executor<S> {
             _ => {
                 let arrived = state.last_arrival.map(|stamp| self.sampler.instant(stamp));
                 let left = if state.started == 0 { arrived } else { state.last_start };
-                // What was not timed may have happened just now.
+                // An untimed arrival or start counts as now.
                 let since = arrived
                     .zip(left)
                     .map_or_else(Instant::now, |(arrived, left)| arrived.max(left));
@@ -189,7 +189,7 @@ impl<S: Source> Executor<S> {
                 if entry.unique().is_some_and(|key| state.backlog.holds_unique(key)) {
                     refused.push((Refusal::Duplicate, entry));
                     continue;
-                } else if state.phase == Phase::Halted {
+                } else if state.phase == ExecutorPhase::Halted {
                     refused.push((Refusal::Closed, entry));
                     continue;
                 }
@@ -233,7 +233,7 @@ impl<S: Source> Executor<S> {
 impl<'a, S: Source> Permit<'a, S> {
     /// Accepts the entry, or gives it back.
     #[inline(always)]
-    pub(crate) fn push(self, mut entry: Entry<S::Item>) -> Result<(), Refused<'a, S>> {
+    pub(crate) fn push(self, mut entry: Entry<S::Item>) -> Result<(), RefusedPush<'a, S>> {
         let Self { executor, limit, number } = self;
         std::mem::forget(self);
         entry.limit = Some(limit);

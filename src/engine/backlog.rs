@@ -20,9 +20,9 @@ pub(crate) struct Locator {
 
 type DeferredKey = (Instant, u64);
 
-/// What every item writes comes first, as in the state that holds this.
+/// Fields written for every item come first, as they do in `State`.
 #[repr(C)]
-pub(super) struct Backlog<T> {
+pub(super) struct WaitingItems<T> {
     len: usize,
     /// How many items hold a permit of each [`Limit`].
     permits: [usize; 2],
@@ -38,7 +38,7 @@ pub(super) struct Backlog<T> {
     deferrals: u64,
 }
 
-impl<T> Default for Backlog<T> {
+impl<T> Default for WaitingItems<T> {
     fn default() -> Self {
         Self {
             ready: Default::default(),
@@ -54,7 +54,7 @@ impl<T> Default for Backlog<T> {
     }
 }
 
-impl<T> Backlog<T> {
+impl<T> WaitingItems<T> {
     pub(super) fn len(&self) -> usize {
         self.len
     }
@@ -164,16 +164,16 @@ impl<T> Backlog<T> {
     }
 
     /// Takes out the waiting job whose handle has this id.
-    pub(super) fn remove(&mut self, id: u64, place: &Locator) -> Option<Entry<T>> {
+    pub(super) fn remove(&mut self, id: u64, locator: &Locator) -> Option<Entry<T>> {
         let (mut entry, holds_key) = if let Some(key) = self.by_handle.remove(&id) {
             let entry = self.deferred.remove(&key)?;
             let is_retry = entry.last_failure().is_some();
             (entry, is_retry)
         } else {
-            let followers = place.key.as_ref().and_then(|key| self.keys.get_mut(key));
+            let followers = locator.key.as_ref().and_then(|key| self.keys.get_mut(key));
             match followers.and_then(|followers| remove_from(followers, id)) {
                 Some(entry) => (entry, false),
-                None => (remove_from(&mut self.ready[place.priority as usize], id)?, true),
+                None => (remove_from(&mut self.ready[locator.priority as usize], id)?, true),
             }
         };
         if holds_key {
@@ -254,7 +254,7 @@ mod tests {
         Entry::new(item, Controls::placed(&placement), None)
     }
 
-    fn pop(backlog: &mut Backlog<u32>) -> Option<Entry<u32>> {
+    fn pop(backlog: &mut WaitingItems<u32>) -> Option<Entry<u32>> {
         let mut slot = None;
         backlog.pop_into(&mut slot);
         slot
@@ -262,7 +262,7 @@ mod tests {
 
     #[test]
     fn a_low_priority_starts_after_it_is_passed_over_16_times() {
-        let mut backlog = Backlog::default();
+        let mut backlog = WaitingItems::default();
         backlog.insert(entry(99, Priority::Low, None), None);
         (0..20).for_each(|item| backlog.insert(entry(item, Priority::High, None), None));
         let order = std::iter::from_fn(|| pop(&mut backlog)).map(|entry| entry.item);
@@ -271,7 +271,7 @@ mod tests {
 
     #[test]
     fn deferred_work_waits_for_its_time_and_then_for_its_key() {
-        let (mut backlog, due) = (Backlog::default(), Instant::now() + Duration::from_secs(1));
+        let (mut backlog, due) = (WaitingItems::default(), Instant::now() + Duration::from_secs(1));
         backlog.insert(entry(1, Priority::High, Some("k")), Some(due));
         backlog.insert(entry(0, Priority::Low, Some("k")), None);
         backlog.promote(due - Duration::from_nanos(1), 9);

@@ -23,7 +23,7 @@ pub(crate) struct Completion {
 pub(crate) struct Canceller {
     is_cancelled: AtomicBool,
     /// Set before the item is inserted. So a cancel either finds it, or is seen by the insert.
-    place: Mutex<Option<(Weak<dyn AnyExecutor>, Locator)>>,
+    target: Mutex<Option<(Weak<dyn AnyExecutor>, Locator)>>,
 }
 
 impl Completion {
@@ -42,7 +42,7 @@ impl Completion {
 
     pub(super) fn bind(&self, executor: Weak<dyn AnyExecutor>, placement: &Placement) {
         let locator = Locator { key: placement.key.clone(), priority: placement.priority };
-        *self.canceller.place.lock() = Some((executor, locator));
+        *self.canceller.target.lock() = Some((executor, locator));
     }
 
     pub(super) fn reply(self, outcome: &Outcome, value: Option<Value>) {
@@ -53,8 +53,8 @@ impl Completion {
 impl Canceller {
     pub(crate) fn cancel(&self) {
         self.is_cancelled.store(true, Ordering::SeqCst);
-        let place = self.place.lock().clone();
-        if let Some((executor, locator)) = place
+        let target = self.target.lock().clone();
+        if let Some((executor, locator)) = target
             && let Some(executor) = executor.upgrade()
         {
             executor.cancel_by_handle(self.id(), &locator);

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::backlog::Locator;
 use super::permits::Permits;
-use super::state::{Activity, Effects, Phase, State};
+use super::state::{Activity, Effects, ExecutorPhase, State};
 use super::{Entry, Executor, Limit, RunningWork, Source, Stats};
 use crate::work::{Counter, Interrupt, Outcome, must_log};
 
@@ -56,7 +56,7 @@ impl<S: Source> AnyExecutor for Executor<S> {
     }
 
     fn running_work(&self) -> Vec<RunningWork> {
-        self.read_running_work()
+        self.list_work(true)
     }
 
     fn is_running(&self) -> bool {
@@ -96,8 +96,8 @@ impl<S: Source> AnyExecutor for Executor<S> {
 
     fn open(&self) {
         self.update(|state, _| {
-            if state.phase == Phase::Starting {
-                state.phase = Phase::Open;
+            if state.phase == ExecutorPhase::Starting {
+                state.phase = ExecutorPhase::Open;
             }
         });
     }
@@ -120,30 +120,20 @@ impl<S: Source> AnyExecutor for Executor<S> {
     }
 
     fn cancel_all(&self) {
-        self.update(|state, _| state.phase = state.phase.max(Phase::Cancelling));
+        self.update(|state, _| state.phase = state.phase.max(ExecutorPhase::Cancelling));
         self.interrupt_running(Interrupt::SHUTDOWN);
     }
 
     fn halt(&self) {
-        if let Some(aborted) = self.update(|state, effects| self.abort_running(state, effects)) {
-            self.timer_changed.notify_one();
-            self.warn_of_undone("aborted", aborted.iter().map(|(entry, _)| S::describe(entry)));
-            // What is leased goes back to its holder, and nothing is lost.
-            if !self.source.is_leased() {
-                let (retries, new): (Vec<_>, _) =
-                    self.describe_waiting().into_iter().partition(|(_, is_retry)| *is_retry);
-                self.warn_of_undone("awaiting a retry", retries.into_iter().map(|it| it.0));
-                self.warn_of_undone("never started", new.into_iter().map(|it| it.0));
-            }
-            self.dismiss(aborted);
-        }
-        // Also in a second caller, which must not go on to read counts that are incomplete.
-        self.dismiss_waiting();
+        let Some(left) = self.take_unfinished(true) else { return };
+        self.timer_changed.notify_one();
+        self.warn_of_undone(&left);
+        self.dismiss(left);
         self.source.release();
     }
 }
 
-type Aborted<T> = Vec<(Entry<T>, Outcome)>;
+type Unfinished<T> = Vec<(Entry<T>, Outcome)>;
 
 impl<S: Source> Executor<S> {
     /// The token of a running item that was started without one.
@@ -151,7 +141,7 @@ impl<S: Source> Executor<S> {
         let token = CancellationToken::new();
         let mut state = self.state.lock();
         let slot = &mut state.slots[slot];
-        // An attempt that is over has no more to do, and its tasks can be told nothing later.
+        // An attempt that has ended gets a cancelled token: nothing could cancel it later.
         let mut is_cancelled = true;
         if slot.id == id && slot.entry.is_some() {
             // Copies of a context share their token.
@@ -174,27 +164,20 @@ impl<S: Source> Executor<S> {
         });
     }
 
-    /// Ends all that waits, as never started or never retried.
-    pub(crate) fn dismiss_waiting(&self) {
-        let waiting = self.update(|state, effects| {
+    /// Takes out and counts all that waits, for [`Self::dismiss`]. If it `halts`, all that runs too;
+    /// then it gives `None` to any later caller, who so finds complete counts and nothing to do.
+    pub(crate) fn take_unfinished(&self, halts: bool) -> Option<Unfinished<S::Item>> {
+        self.update(|state, effects| {
+            let mut left = if halts { self.abort_running(state, effects)? } else { Vec::new() };
             state.receive_all();
-            let entries = std::mem::take(&mut state.backlog).into_entries().map(|mut entry| {
+            for mut entry in std::mem::take(&mut state.backlog).into_entries() {
                 self.release(state, effects, entry.limit.take());
                 let failure = entry.last_failure().cloned();
-                let outcome = failure.map_or(Outcome::NeverStarted, Outcome::NeverRetried);
-                state.count_dismissal(outcome.counter());
-                (entry, outcome)
-            });
-            entries.collect()
-        });
-        self.dismiss(waiting);
-    }
-
-    /// The name of each item that waits, and whether it waits for a retry.
-    pub(crate) fn describe_waiting(&self) -> Vec<(String, bool)> {
-        let mut state = self.state.lock();
-        state.receive_all();
-        state.backlog.entries().map(|it| (S::describe(it), it.last_failure().is_some())).collect()
+                left.push((entry, failure.map_or(Outcome::NeverStarted, Outcome::NeverRetried)));
+            }
+            left.iter().for_each(|(_, outcome)| state.count_dismissal(outcome.counter()));
+            Some(left)
+        })
     }
 
     fn check_idle(&self, awaits_deferred: bool) -> Option<u64> {
@@ -207,19 +190,19 @@ impl<S: Source> Executor<S> {
         let has_work = state.backlog.has_ready() || (awaits_deferred && state.backlog.len() > 0);
         let is_busy = state.running > 0
             || state.dismissing > 0
-            || (is_pushing && state.phase != Phase::Cancelling)
-            || (has_work && state.phase == Phase::Open && !state.paused);
+            || (is_pushing && state.phase != ExecutorPhase::Cancelling)
+            || (has_work && state.phase == ExecutorPhase::Open && !state.paused);
         state.observed |= is_busy;
         (!is_busy).then_some(state.counts.accepted + state.started)
     }
 
-    /// Enters the phase `Halted`, and takes the items from the workers. `None` if that was done.
+    /// Enters the phase `Halted`, and takes the items from the workers. `None` if it had halted.
     fn abort_running(
         &self,
         state: &mut State<S::Item>,
         effects: &mut Effects,
-    ) -> Option<Aborted<S::Item>> {
-        if std::mem::replace(&mut state.phase, Phase::Halted) == Phase::Halted {
+    ) -> Option<Unfinished<S::Item>> {
+        if std::mem::replace(&mut state.phase, ExecutorPhase::Halted) == ExecutorPhase::Halted {
             return None;
         }
         self.permits.iter().for_each(Permits::halt);
@@ -239,24 +222,34 @@ impl<S: Source> Executor<S> {
             }
         }
         state.running = 0;
-        aborted.iter().for_each(|_| state.count_dismissal(Counter::Aborted));
         Some(aborted)
     }
 
-    fn warn_of_undone(&self, how: &str, items: impl Iterator<Item = String>) {
-        let mut names = BTreeMap::<String, usize>::new();
-        items.for_each(|name| *names.entry(name).or_default() += 1);
-        let count @ 1.. = names.values().sum::<usize>() else { return };
-        let listed =
-            names.iter().take(MOST_NAMES).map(|(name, count)| format!("{count} × {name:?}"));
-        let more = (names.len() > MOST_NAMES).then(|| "…".to_owned());
-        let (noun, name, names) =
-            (S::NOUN, &self.name, Vec::from_iter(listed.chain(more)).join(", "));
-        must_log!(
-            WARN,
-            "sidework",
-            "{noun} {name:?} stopped with work left undone, {count} {how}: {names}"
-        );
+    fn warn_of_undone(&self, left: &Unfinished<S::Item>) {
+        let mut groups: BTreeMap<&str, BTreeMap<String, usize>> = BTreeMap::new();
+        for (entry, outcome) in left {
+            let how = match outcome {
+                Outcome::Aborted => "aborted",
+                // What is leased goes back to its holder, and nothing is lost.
+                _ if self.source.is_leased() => continue,
+                Outcome::NeverRetried(_) => "awaiting a retry",
+                _ => "never started",
+            };
+            *groups.entry(how).or_default().entry(S::describe(entry)).or_default() += 1;
+        }
+        for (how, names) in groups {
+            let count: usize = names.values().sum();
+            let listed =
+                names.iter().take(MOST_NAMES).map(|(name, count)| format!("{count} × {name:?}"));
+            let more = (names.len() > MOST_NAMES).then(|| "…".to_owned());
+            let (noun, name, names) =
+                (S::NOUN, &self.name, Vec::from_iter(listed.chain(more)).join(", "));
+            must_log!(
+                WARN,
+                "sidework",
+                "{noun} {name:?} stopped with work left undone, {count} {how}: {names}"
+            );
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::permits::Producer;
-use super::state::{Activity, Effects, Phase, State};
+use super::state::{Activity, Effects, ExecutorPhase, State};
 use super::worker::{Next, WorkerState};
 use super::{Entry, Executor, Limit, Source};
 use crate::work::{Counter, Failure, Interrupt, Outcome, Value, discard};
@@ -72,7 +72,7 @@ impl<S: Source> Executor<S> {
     }
 
     /// Settles items that end without a worker. The caller has counted their dismissal.
-    pub(super) fn dismiss(&self, entries: Vec<(Entry<S::Item>, Outcome)>) {
+    pub(crate) fn dismiss(&self, entries: Vec<(Entry<S::Item>, Outcome)>) {
         for (entry, outcome) in entries {
             S::settle(self, &entry, &outcome);
             self.update(|state, _| state.dismissing -= 1);
@@ -103,7 +103,7 @@ impl<S: Source> Executor<S> {
         discard(entry);
     }
 
-    /// A retry that this gives holds a permit, unless the item is leased.
+    /// For a retry it takes a `Deferred` permit, unless the item is leased.
     fn outcome_of(
         &self,
         entry: &Entry<S::Item>,
@@ -135,7 +135,7 @@ impl<S: Source> Executor<S> {
         worker.attempt.span.in_scope(|| S::settle(self, &entry, &outcome));
         worker.attempt.clear();
         let next = self.update(|state, effects| {
-            if state.phase == Phase::Halted {
+            if state.phase == ExecutorPhase::Halted {
                 return Next::Exit;
             }
             state.counts.count(outcome.counter());

@@ -18,7 +18,7 @@ pub(crate) trait Meter: Send + Sync {
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct Figures {
-    /// Less all that has come through the channel, which [`Meter::sent`] has reported.
+    /// Waiting items, minus all that came through the channel: [`Meter::sent`] counted those.
     pub(crate) waiting: i64,
     pub(crate) deferred: i64,
     pub(crate) running: i64,

@@ -65,7 +65,7 @@ impl Permits {
         let Intake { taken, known_limit } = &*self.intake;
         let mut seen = taken.load(Ordering::Relaxed);
         loop {
-            // A flag makes `seen` larger than any limit.
+            // With `CLOSED` or `HALTED` set, `seen` exceeds any limit.
             if seen >= known_limit.load(Ordering::Relaxed) {
                 let limit = self.freed.load(Ordering::Acquire) + self.capacity;
                 known_limit.store(limit, Ordering::Relaxed);

@@ -16,7 +16,7 @@ use crate::work::HostId;
 /// The longest that a blocked thread can hold up the runtime's timers and sockets.
 const WATCHDOG_EVERY: Duration = Duration::from_millis(50);
 
-/// Takes the noun and the name of an executor.
+/// Takes `Source::NOUN` and the executor's name.
 type NewMeter = fn(&'static str, &str) -> Option<Box<dyn Meter>>;
 
 pub(crate) struct Runtime {
@@ -26,7 +26,7 @@ pub(crate) struct Runtime {
     is_multi_thread: bool,
     tasks: TaskTracker,
     watchdog: OnceLock<Thread>,
-    /// Something has started since the last watchdog.
+    /// Work has started since the watchdog's last check.
     active: AtomicBool,
 }
 

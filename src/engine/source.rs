@@ -30,7 +30,7 @@ pub(crate) trait Source: Sized + Send + Sync + 'static {
     /// What messages call an executor of this source, and one of its items.
     const NOUN: &'static str;
     const ITEM_NOUN: &'static str;
-    /// Otherwise an attempt gets its token from [`Executor::token_for`], if it wants one.
+    /// Whether attempts start with a token. If not, [`Executor::token_for`] makes one.
     const HAS_EAGER_TOKEN: bool;
     /// Whether an item that is preempted can run again later. It then counts as cancelled even if
     /// it panics, as it well may on its cancelled token.

@@ -9,7 +9,7 @@ use tokio::sync::mpsc::{self, error::TryRecvError};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::backlog::Backlog;
+use super::backlog::WaitingItems;
 use super::permits::Waiters;
 use super::rate::RateWindow;
 use super::sampler::Stamp;
@@ -21,7 +21,7 @@ use crate::work::{Counter, Counts, Interrupt, Scope};
 const BATCH: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Phase {
+pub(super) enum ExecutorPhase {
     /// The host is starting: work is accepted, and waits.
     Starting,
     Open,
@@ -31,15 +31,15 @@ pub(super) enum Phase {
     Halted,
 }
 
-/// What every item writes comes first, so that few cache_LINEs follow the lock from core to core.
+/// Fields written for every item come first, so that few cache lines move between cores.
 #[repr(C)]
 pub(super) struct State<T> {
     pub(super) counts: Counts,
     pub(super) started: u64,
     pub(super) running: usize,
-    pub(super) backlog: Backlog<T>,
+    pub(super) backlog: WaitingItems<T>,
 
-    pub(super) phase: Phase,
+    pub(super) phase: ExecutorPhase,
     pub(super) paused: bool,
     receiver: mpsc::Receiver<Entry<T>>,
     batch: Vec<Entry<T>>,
@@ -49,7 +49,7 @@ pub(super) struct State<T> {
 
     /// Indexed by [`Limit`].
     pub(super) waiters: [Waiters; 2],
-    /// Producers that have been handed a permit, and do not know yet.
+    /// Producers that have been given a permit, and not yet woken.
     pub(super) pending_wakes: Vec<Waker>,
     pub(super) rate: Option<RateWindow>,
 
@@ -72,9 +72,9 @@ pub(super) struct State<T> {
     pub(super) last_arrival: Option<Stamp>,
     /// When the rate of starts was last checked.
     pub(super) checkpoint: Option<Instant>,
-    /// When the timer task ends the sampling, and looks at the items that were started untimed.
+    /// When the timer task turns sampling off, and stamps the items that started untimed.
     pub(super) sampling_ends_at: Option<Instant>,
-    /// `started`, and the time since which a full executor has stayed at that count.
+    /// For detecting stalls: the value of `started`, and since when it is unchanged.
     pub(super) stalled_at: Option<(u64, Instant)>,
     pub(super) next_timer: Option<Instant>,
     /// Someone waits for the executor to be idle.
@@ -110,7 +110,7 @@ pub(super) enum Activity {
     /// Awake, and bound to look at the backlog before it runs anything.
     Searching,
     Running,
-    /// Logging and recording outside the lock. Halting counts the item this way.
+    /// Logging and recording outside the lock. A halt adds it to this counter.
     Settling(Counter),
 }
 
@@ -185,13 +185,13 @@ impl Effects {
 impl<T> State<T> {
     pub(super) fn new(receiver: mpsc::Receiver<Entry<T>>, policy: &Policy) -> Self {
         Self {
-            phase: Phase::Starting,
+            phase: ExecutorPhase::Starting,
             paused: false,
             receiver,
             batch: Vec::new(),
             received: 0,
             reported: Figures::default(),
-            backlog: Backlog::default(),
+            backlog: WaitingItems::default(),
             waiters: Default::default(),
             rate: policy.rate_limit.map(RateWindow::new),
             pending_wakes: Vec::new(),
@@ -265,7 +265,7 @@ impl<T> State<T> {
     /// Whether an item may start now.
     #[inline]
     pub(super) fn can_start(&mut self, effects: &mut Effects) -> bool {
-        if self.phase != Phase::Open || self.paused {
+        if self.phase != ExecutorPhase::Open || self.paused {
             return false;
         }
         if !self.backlog.has_normal() {

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use serde::Serialize;
+use tokio::time::Instant;
 
-use super::{Executor, Source};
+use super::{Entry, Executor, Source};
 use crate::work::Counts;
 
 /// One queue or subscriber in this process, at one instant.
@@ -99,18 +100,23 @@ impl<S: Source> Executor<S> {
         }
     }
 
-    pub(super) fn read_running_work(&self) -> Vec<RunningWork> {
+    /// The items that run, or else those that wait, which have no id and have run for no time.
+    pub(crate) fn list_work(&self, is_running: bool) -> Vec<RunningWork> {
+        let describe = |entry: &Entry<S::Item>, id, since: Option<Instant>| RunningWork {
+            id,
+            name: S::describe(entry),
+            attempt: entry.attempts,
+            running_for: since.map(|since| since.elapsed()).unwrap_or_default(),
+        };
         let mut state = self.state.lock();
-        let work = state.busy_slots().filter_map(|slot| {
-            let entry = slot.entry.as_ref()?;
-            let running_for = slot.since.map(|since| since.elapsed()).unwrap_or_default();
-            Some(RunningWork {
-                id: self.runtime.host.work_id(slot.id),
-                name: S::describe(entry),
-                attempt: entry.attempts,
-                running_for,
-            })
-        });
-        work.collect()
+        if !is_running {
+            state.receive_all();
+            return state.backlog.entries().map(|entry| describe(entry, 0, None)).collect();
+        }
+        let host = self.runtime.host;
+        let slots = state.slots.iter();
+        slots
+            .filter_map(|it| Some(describe(it.entry.as_ref()?, host.work_id(it.id), it.since)))
+            .collect()
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::state::{Effects, Phase, State};
+use super::state::{Effects, ExecutorPhase, State};
 use super::{AnyExecutor, Executor, Source};
 use crate::work::Interrupt;
 
@@ -49,7 +49,7 @@ pub(super) async fn run<S: Source>(guard: HaltOnDrop<S>) {
             );
         }
         match next_timer {
-            _ if phase == Phase::Halted => return,
+            _ if phase == ExecutorPhase::Halted => return,
             Some(next_timer) if next_timer <= now => tokio::task::yield_now().await,
             Some(next_timer) => {
                 let next_timer = next_timer.min(now + LONGEST_SLEEP);

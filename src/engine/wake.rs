@@ -34,8 +34,8 @@ impl WakeRequest {
         self.set(false);
     }
 
-    /// Tells whether this call changed it. It writes only a change, so that producers keep their copy
-    /// of the cache line.
+    /// Tells whether this call changed it. It writes only a change, so that producers keep their
+    /// copy of the cache line.
     #[inline]
     fn set(&self, is_set: bool) -> bool {
         self.0.load(Ordering::Relaxed) != is_set && self.0.swap(is_set, Ordering::Relaxed) != is_set

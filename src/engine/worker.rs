@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::sampler::{CHECK_EVERY, SAMPLING_WITHIN};
-use super::state::{Activity, Effects, Phase, State};
+use super::state::{Activity, Effects, ExecutorPhase, State};
 use super::{AttemptInfo, Entry, Executor, Source};
 use crate::work::{Attempt, Origin, Scope};
 
@@ -172,7 +172,7 @@ impl<S: Source> WorkerState<S> {
 impl<S: Source> Executor<S> {
     fn find_work(&self, worker: &mut WorkerState<S>) -> Next {
         self.update(|state, effects| match state.slots[worker.slot].activity {
-            _ if state.phase == Phase::Halted => Next::Exit,
+            _ if state.phase == ExecutorPhase::Halted => Next::Exit,
             Activity::Searching => {
                 state.searching -= 1;
                 self.take_next(state, effects, worker)

@@ -1,4 +1,4 @@
-//! The steps of shutdown.
+//! The steps of shutdown, numbered as in docs/shutdown.md.
 
 use std::time::Duration;
 

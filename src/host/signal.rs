@@ -116,8 +116,9 @@ mod os {
         Mutex::new(DefaultEffect { actions: Vec::new(), claims: 0 });
 
     impl DefaultEffect {
-        /// Adds actions, and does not set a flag of lasting ones. The handler of the signal that
-        /// ended the run may still be under way on another thread, and would see such a flag.
+        /// Registers new actions, rather than enabling old ones by a flag. The handler of the
+        /// signal that ended the run may still be under way on another thread, and would see such a
+        /// flag.
         fn turn_on(&mut self) {
             for signal in [SIGTERM, SIGINT] {
                 let always = Arc::new(AtomicBool::new(true));

@@ -61,7 +61,7 @@ impl Source for Jobs {
         (entry.item.task.take(), Label::of(entry))
     }
 
-    /// At the highest level, so that any log line that a filter lets through names its job.
+    /// An ERROR-level span, so that any log line that a filter lets through names its job.
     fn span(executor: &Executor<Self>, (_, label): &Self::Launch, parent: Option<Id>) -> Span {
         error_span!(target: "sidework", parent: parent, "job", queue = &*executor.name, job = %label)
     }

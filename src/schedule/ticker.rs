@@ -74,7 +74,7 @@ impl Ticker {
         let (now, is_own_rule) = (SystemTime::from(state.now), state.rule.as_ref() == Some(&rule));
         *is_starting &= !is_own_rule;
         // A process sets its rule at start. Later it only brings a tick forward: the two builds of
-        // a rolling deploy must not keep resetting each other, nor the one that leaves delay the
+        // a rolling deploy must not keep resetting each other, nor may the old build delay the
         // other.
         let holds = |tick: &Micros| {
             let is_sooner = |own: SystemTime| Micros::from(own) < *tick;
@@ -93,6 +93,8 @@ impl Ticker {
         };
         let fire = match (stored, pause) {
             (None, _) => Fire::No,
+            // Every process of a store would log it.
+            (_, Some(_)) if self.inbox.is_leased() => Fire::No,
             (_, Some(_)) => {
                 tracing::info!(target: "sidework", schedule = self.inbox.name(), "tick skipped: the schedule is paused");
                 Fire::No

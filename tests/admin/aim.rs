@@ -5,15 +5,18 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use sidework::{Builder, Context, Event, Host, Settings};
 
-use crate::shop::{Backend, Shop, http, on_every_backend, serve, until};
+use crate::support::Backend;
+use crate::support::shop::{Shop, http, serve};
 
-on_every_backend!(
+suite! {
+    any: [
     a_confirmed_count_bounds_the_change,
     one_letters_action_spares_those_that_share_its_id,
     a_cancel_reaches_no_other_processs_work,
-);
+],
+}
 
-async fn a_confirmed_count_bounds_the_change(backend: Backend) {
+async fn a_confirmed_count_bounds_the_change(backend: &Backend) {
     let shop = Shop::open(backend).await;
     let count = || shop.post("dead-letters/discard", json!({"filters": [{}], "dry_run": true}));
     let bounded = |count: &Value| json!({"filters": [{"until": count["until"]}]});
@@ -28,7 +31,7 @@ async fn a_confirmed_count_bounds_the_change(backend: Backend) {
     assert_eq!(shop.get("dead-letters/groups?text=new")["total"], 4);
 }
 
-async fn one_letters_action_spares_those_that_share_its_id(backend: Backend) {
+async fn one_letters_action_spares_those_that_share_its_id(backend: &Backend) {
     let shop = Shop::open(backend).await;
     let record = |number| {
         let payload = json!({"number": number, "text": "no"});
@@ -40,7 +43,7 @@ async fn one_letters_action_spares_those_that_share_its_id(backend: Backend) {
         shop.post("publish", record(number));
     }
     shop.post("resume", json!({"name": "ship"}));
-    until("the dead letters", async || shop.dead().await == 4).await;
+    eventually!(shop.dead().await == 4);
     shop.mend();
 
     let of = |number| {
@@ -70,10 +73,10 @@ pub(crate) fn exporting(builder: Builder) -> Builder {
 
 pub(crate) async fn start_export(host: &Host) {
     host.bus().publish(Export).await.unwrap();
-    until("the start", async || host.running("export").unwrap().len() == 1).await;
+    eventually!(host.running("export").unwrap().len() == 1);
 }
 
-async fn a_cancel_reaches_no_other_processs_work(backend: Backend) {
+async fn a_cancel_reaches_no_other_processs_work(backend: &Backend) {
     let (config, has_store) = (backend.config.clone(), backend.config.store.url.is_some());
     let shop = Shop::open_with(backend, exporting).await;
     start_export(&shop.host).await;
@@ -89,7 +92,7 @@ async fn a_cancel_reaches_no_other_processs_work(backend: Backend) {
     };
     if has_store {
         assert_eq!(cancel().json, json!({"cancelled": true}));
-        until("the end", async || shop.host.running("export").unwrap().is_empty()).await;
+        eventually!(shop.host.running("export").unwrap().is_empty());
         assert_eq!(cancel().json, json!({"cancelled": false}));
     } else {
         assert_eq!(cancel().status, 421);

@@ -3,9 +3,12 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use sidework::{JobFailure, Schedule};
 
-use crate::shop::{Backend, Order, Shop, on_every_backend, until};
+use crate::support::shop::{Order, Shop};
+use crate::support::{Backend, Kind};
 
-on_every_backend!(dead_letters_are_grouped_searched_and_paged, replays_and_discards, pauses);
+suite! {
+    any: [dead_letters_are_grouped_searched_and_paged, replays_and_discards, pauses],
+}
 
 const ERRORS: [&str; 4] = ["no box 1", "no box 2", "no box 3", "wet & torn"];
 
@@ -14,7 +17,7 @@ fn errors(page: &Value) -> Vec<&str> {
     letters.iter().map(|letter| letter["error"].as_str().unwrap()).collect()
 }
 
-async fn dead_letters_are_grouped_searched_and_paged(backend: Backend) {
+async fn dead_letters_are_grouped_searched_and_paged(backend: &Backend) {
     let shop = Shop::open(backend).await;
     let ids = shop.fail(&ERRORS).await;
 
@@ -35,7 +38,7 @@ async fn dead_letters_are_grouped_searched_and_paged(backend: Backend) {
     assert_eq!(one["dead_letters"][0]["payload"], r#"{"number":2,"text":"no box 2"}"#);
 }
 
-async fn replays_and_discards(backend: Backend) {
+async fn replays_and_discards(backend: &Backend) {
     let shop = Shop::open(backend).await;
     let ids = shop.fail(&ERRORS).await;
     shop.mend();
@@ -57,39 +60,39 @@ async fn replays_and_discards(backend: Backend) {
     shop.ships(&[1, 2, 3]).await;
 }
 
-async fn pauses(backend: Backend) {
+async fn pauses(backend: &Backend) {
     let shop = Shop::open(backend).await;
     shop.mend();
     shop.post("pause", json!({"name": "ship"}));
     assert!(shop.is_paused());
     assert_eq!(shop.line("ship")["paused"], true);
     shop.post("publish", json!({"event": "order", "payload": {"number": 7, "text": ""}}));
-    let place = if shop.backend.is_memory() { "local" } else { "shared" };
-    until("the depth", async || shop.line("ship")[place]["waiting"] == 1).await;
+    let place = if !shop.backend.is_durable() { "local" } else { "shared" };
+    eventually!(shop.line("ship")[place]["waiting"] == 1);
     shop.post("resume", json!({"name": "ship"}));
     shop.ships(&[7]).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn shows_and_cancels_running_work() {
-    let shop = Shop::open(Backend::memory().await).await;
+    let shop = Shop::open(&Backend::new(Kind::Memory)).await;
     let job = sidework::Job::new(async |token| token.cancelled().await).name("export");
     let (job, handle) = job.with_handle();
     sidework::BackgroundTaskQueue::submit(&shop.host.queue(), job).await.unwrap();
-    until("the job", async || shop.get("running")["total"] == 1).await;
+    eventually!(shop.get("running")["total"] == 1);
     let work = &shop.get("running")["running"][0];
     assert_eq!((&work["name"], &work["work"]), (&json!("default"), &json!("export")));
     let which = json!({"name": "default", "id": work["id"]});
     assert_eq!(shop.post("cancel", which.clone())["cancelled"], true);
     assert!(matches!(handle.await, Err(JobFailure::Cancelled)));
-    until("its end", async || shop.get("running")["total"] == 0).await;
+    eventually!(shop.get("running")["total"] == 0);
     assert_eq!(shop.post("cancel", which)["cancelled"], false);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn shows_schedules_history_and_metrics() {
     let hourly = Schedule::every(Duration::from_secs(3600));
-    let backend = Backend::memory().await;
+    let backend = &Backend::new(Kind::Memory);
     let shop = Shop::open_with(backend, |it| it.schedule("sweep", hourly, async |_| ())).await;
     shop.fail(&["no box"]).await;
 
@@ -98,7 +101,7 @@ async fn shows_schedules_history_and_metrics() {
     assert_eq!((&sweep["kind"], &sweep["next_run"]), (&json!("schedule"), &json!(next)));
 
     let latest = || shop.get("history").as_array().unwrap().last().cloned().unwrap_or_default();
-    until("a sample", async || latest()["local"]["ship"]["failed"] == 1).await;
+    eventually!(latest()["local"]["ship"]["failed"] == 1);
     let at = latest()["at"].as_u64();
     let later = shop.get(&format!("history?after={}", at.unwrap()));
     assert!(later.as_array().unwrap().iter().all(|sample| sample["at"].as_u64() > at));
@@ -116,21 +119,21 @@ async fn shows_schedules_history_and_metrics() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn a_large_payload_is_cut_unless_asked_for() {
-    let shop = Shop::open(Backend::memory().await).await;
+    let shop = Shop::open(&Backend::new(Kind::Memory)).await;
     let order = Order { number: u64::MAX, text: "é".repeat(10_000) };
     shop.host.bus().publish(order.clone()).await.unwrap();
-    until("the dead letter", async || shop.dead().await == 1).await;
+    eventually!(shop.dead().await == 1);
     let cut = &shop.get("dead-letters")["dead_letters"][0];
     assert!(cut["payload_is_cut"] == true && cut["payload"].as_str().unwrap().len() <= 4096);
     let whole = &shop.get("dead-letters?whole=true")["dead_letters"][0];
     assert_eq!(whole["payload"], serde_json::to_string(&order).unwrap());
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn bad_requests_name_their_fault_and_change_nothing() {
-    let shop = Shop::open(Backend::memory().await).await;
+    let shop = Shop::open(&Backend::new(Kind::Memory)).await;
     shop.fail(&["no box"]).await;
     for (method, path, body, status, fault) in [
         ("POST", "dead-letters/discard", r#"{"filters":[{"subscribr":"x"}]}"#, 400, "subscribr"),
@@ -149,11 +152,11 @@ async fn bad_requests_name_their_fault_and_change_nothing() {
 }
 
 /// On a paused clock, so that the cache runs out only when the test says.
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn many_tabs_share_one_count() {
     use tower::ServiceExt;
 
-    let shop = Shop::open(Backend::memory().await).await;
+    let shop = Shop::open(&Backend::new(Kind::Memory)).await;
     let open = tower::layer::util::Identity::new();
     let router = sidework::admin::with_auth(shop.host.handle(), open);
     let dead = async || {

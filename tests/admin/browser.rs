@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::shop::{http, until};
+use crate::support::shop::http;
 
 pub(crate) const ENTER: &str = "\u{e007}";
 pub(crate) const ESCAPE: &str = "\u{e00c}";
@@ -72,7 +72,7 @@ impl Browser {
         let test = format!(
             "[document.querySelector({selector})].some(it => it?.checkVisibility() && it.textContent.includes({text}))"
         );
-        until(&format!("{text} in {selector}"), async || self.eval(&test) == true).await;
+        eventually!(self.eval(&test) == true, "{text} in {selector}");
     }
 
     /// Clicks with the mouse, once the element has this text.

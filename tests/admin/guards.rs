@@ -3,7 +3,8 @@ use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::middleware::{Next, from_fn};
 
-use crate::shop::{Backend, Shop, TOKEN, http, serve};
+use crate::support::shop::{Shop, TOKEN, http, serve};
+use crate::support::{Backend, Kind};
 
 const JSON: (&str, &str) = ("content-type", "application/json");
 const PAUSE: &str = r#"{"name":"ship"}"#;
@@ -12,9 +13,9 @@ const READS: &str = "api/status api/history api/running api/dead-letters api/dea
 const CHANGES: &str = "api/pause api/resume api/retire api/cancel api/publish \
     api/dead-letters/replay api/dead-letters/discard";
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn all_data_needs_the_token() {
-    let shop = Shop::open(Backend::memory().await).await;
+    let shop = Shop::open(&Backend::new(Kind::Memory)).await;
     let wrong = ["", "Bearer", "Bearer a-token-of-some-lengtH", "Bearer a-token", TOKEN];
     for (method, paths, body) in [("GET", READS, ""), ("POST", CHANGES, PAUSE)] {
         for path in paths.split(' ') {
@@ -29,25 +30,25 @@ async fn all_data_needs_the_token() {
     assert!(!shop.is_paused());
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn a_weak_token_is_refused_and_not_echoed() {
-    let shop = Shop::open(Backend::memory().await).await;
+    let shop = Shop::open(&Backend::new(Kind::Memory)).await;
     for token in ["", "hunter2", "                    ", "hunter2 hunter2 hunter2"] {
         let error = sidework::admin::with_token(shop.host.handle(), token).unwrap_err().to_string();
         assert!(error.contains("16 characters") && !error.contains("hunter2"), "{error}");
     }
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn health_is_open_and_says_only_whether_it_is_ready() {
-    let shop = Shop::open(Backend::memory().await).await;
+    let shop = Shop::open(&Backend::new(Kind::Memory)).await;
     let health = || http("GET", &format!("{}/health", shop.url), &[], "");
     assert_eq!((health().status, &*health().text), (200, r#"{"ready":true}"#));
     shop.host.request_shutdown();
     assert_eq!((health().status, &*health().text), (503, r#"{"ready":false}"#));
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn a_cookie_layer_guards_everything_and_cross_site_changes_are_refused() {
     const COOKIE: (&str, &str) = ("cookie", "session=ada");
     let auth = from_fn(async |request: Request, next: Next| {
@@ -57,7 +58,7 @@ async fn a_cookie_layer_guards_everything_and_cross_site_changes_are_refused() {
             Err(StatusCode::UNAUTHORIZED)
         }
     });
-    let shop = Shop::open(Backend::memory().await).await;
+    let shop = Shop::open(&Backend::new(Kind::Memory)).await;
     let dashboard = sidework::admin::with_auth(shop.host.handle(), auth);
     let (origin, _server) = serve(Router::new().nest("/a", dashboard)).await;
     for path in ["/a", "/a/assets/app.js", "/a/health", "/a/metrics", "/a/api/status"] {
@@ -82,9 +83,9 @@ async fn a_cookie_layer_guards_everything_and_cross_site_changes_are_refused() {
     assert!(shop.is_paused());
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn the_page_is_confined_and_finds_its_files_under_any_path() {
-    let shop = Shop::open(Backend::memory().await).await;
+    let shop = Shop::open(&Backend::new(Kind::Memory)).await;
     for (end, script) in [("", "\"./jobs/assets/app.js\""), ("/", "\"./assets/app.js\"")] {
         let page = http("GET", &format!("{}{end}", shop.url), &[], "");
         assert!(page.text.contains(script), "{page:?}");

@@ -1,16 +1,21 @@
 //! The dashboard: its API on every backend, its guards, and its page in a browser.
 #![cfg(feature = "admin")]
 
+#[macro_use]
+extern crate macro_rules_attribute;
+
+#[macro_use]
+#[path = "../support/mod.rs"]
+mod support;
+
 mod aim;
 mod api;
 mod browser;
 mod guards;
 mod page;
-#[path = "../support/shop.rs"]
-mod shop;
 
 use serde_json::Value;
-use shop::{Reply, Shop, TOKEN, http};
+use support::shop::{Reply, Shop, TOKEN, http};
 
 impl Shop {
     fn call(&self, method: &str, path: &str, body: &str) -> Reply {

@@ -4,7 +4,8 @@ use serde_json::json;
 use sidework::Schedule;
 
 use crate::browser::{Browser, ENTER, ESCAPE, TAB};
-use crate::shop::{Backend, Order, Shop, TOKEN, until};
+use crate::support::shop::{Order, Shop, TOKEN};
+use crate::support::{Backend, Kind};
 
 async fn sign_in(shop: &Shop) -> Browser {
     let browser = Browser::start();
@@ -15,11 +16,11 @@ async fn sign_in(shop: &Shop) -> Browser {
     browser
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 #[ignore = "needs chromium and chromedriver"]
 async fn every_action_works_by_mouse() {
     let hourly = Schedule::every(Duration::from_secs(3600));
-    let backend = Backend::memory().await;
+    let backend = &Backend::new(Kind::Memory);
     let shop = Shop::open_with(backend, |it| it.schedule("sweep", hourly, async |_| ())).await;
     shop.fail(&["no box 1", "no box 2", "no box 3", "torn 4", "torn 5", "wet"]).await;
     shop.mend();
@@ -30,7 +31,7 @@ async fn every_action_works_by_mouse() {
     browser.sees("[data-key=ship] .pill", "Paused").await;
     assert!(shop.is_paused());
     browser.click("[data-key=ship] button", "Resume").await;
-    until("the resume", async || !shop.is_paused()).await;
+    eventually!(!shop.is_paused());
 
     browser.click("header [href='#/running']", "Running").await;
     browser.click("td button", "Cancel").await;
@@ -73,10 +74,10 @@ async fn every_action_works_by_mouse() {
     browser.sees("#sign-in-error", "wrong").await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 #[ignore = "needs chromium and chromedriver"]
 async fn the_keyboard_is_enough() {
-    let shop = Shop::open(Backend::memory().await).await;
+    let shop = Shop::open(&Backend::new(Kind::Memory)).await;
     shop.fail(&["no box 1", "no box 2", "no box 3", "wet"]).await;
     shop.mend();
     let browser = sign_in(&shop).await;
@@ -85,7 +86,7 @@ async fn the_keyboard_is_enough() {
     browser.press(&format!("jj{TAB}{TAB}{ENTER}"));
     browser.sees("[data-key=ship] button:focus", "Resume").await;
     browser.press(ENTER);
-    until("the resume", async || !shop.is_paused()).await;
+    eventually!(!shop.is_paused());
 
     browser.press("?");
     browser.sees("#keys", "Keyboard").await;
@@ -109,15 +110,15 @@ async fn the_keyboard_is_enough() {
     browser.assert_clean_console();
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 #[ignore = "needs chromium and chromedriver"]
 async fn markup_stays_text_and_nothing_overflows_a_phone() {
     const MARKUP: &str =
         "<img class=injected src=x onerror='window.ran=true'></pre><b class=injected>";
-    let shop = Shop::open(Backend::memory().await).await;
+    let shop = Shop::open(&Backend::new(Kind::Memory)).await;
     let order = Order { number: u64::MAX, text: format!("{MARKUP}{}", "w".repeat(300)) };
     shop.host.bus().publish(order).await.unwrap();
-    until("the dead letter", async || shop.dead().await == 1).await;
+    eventually!(shop.dead().await == 1);
     let browser = sign_in(&shop).await;
 
     browser.resize(375);
@@ -146,16 +147,16 @@ async fn markup_stays_text_and_nothing_overflows_a_phone() {
 }
 
 #[cfg(feature = "sqlite")]
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 #[ignore = "needs chromium and chromedriver"]
 async fn a_process_that_only_watches_claims_no_throughput() {
-    let shop = Shop::open(Backend::sqlite().await).await;
+    let shop = Shop::open(&Backend::new(Kind::Sqlite)).await;
     shop.fail(&["no box"]).await;
     let watcher = sidework::Host::builder().config(shop.backend.config.clone());
     let watcher = watcher.start().await.unwrap();
     let open = tower::layer::util::Identity::new();
     let (url, _server) =
-        crate::shop::serve(sidework::admin::with_auth(watcher.handle(), open)).await;
+        crate::support::shop::serve(sidework::admin::with_auth(watcher.handle(), open)).await;
     let browser = Browser::start();
     browser.send("url", json!({"url": url}));
 
@@ -163,16 +164,16 @@ async fn a_process_that_only_watches_claims_no_throughput() {
     browser.sees("[data-key=ship] a.bad", "1").await;
     assert_eq!(browser.eval("/Throughput|default/.test(document.body.innerText)"), false);
     browser.click("[data-key=ship] button", "Pause").await;
-    until("the other process's pause", async || shop.is_paused()).await;
+    eventually!(shop.is_paused());
     watcher.request_shutdown();
     browser.sees("#problems", "shutting down").await;
     browser.assert_clean_console();
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 #[ignore = "needs chromium and chromedriver"]
 async fn discarding_all_that_match_spares_what_failed_after_the_list_was_shown() {
-    let shop = Shop::open(Backend::memory().await).await;
+    let shop = Shop::open(&Backend::new(Kind::Memory)).await;
     shop.fail(&["no box"; 3]).await;
     let browser = sign_in(&shop).await;
     browser.press(&format!("/box{ENTER}"));
@@ -186,7 +187,7 @@ async fn discarding_all_that_match_spares_what_failed_after_the_list_was_shown()
     assert_eq!(shop.dead().await, 6);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 #[ignore = "needs chromium and chromedriver"]
 async fn behind_one_address_a_cancel_finds_the_process_that_listed_the_work() {
     use std::sync::atomic::{AtomicUsize, Ordering};
@@ -207,7 +208,7 @@ async fn behind_one_address_a_cancel_finds_the_process_that_listed_the_work() {
             request.uri().path().ends_with("cancel") && tries.fetch_add(1, Ordering::SeqCst) < 2;
         routers[usize::from(strays)].clone().oneshot(request)
     };
-    let (url, _server) = crate::shop::serve(axum::Router::new().fallback(balancer)).await;
+    let (url, _server) = crate::support::shop::serve(axum::Router::new().fallback(balancer)).await;
     let browser = Browser::start();
     browser.send("url", json!({"url": format!("{url}/#/running")}));
     browser.click("td button", "Cancel").await;

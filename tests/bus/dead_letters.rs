@@ -30,7 +30,7 @@ fn numbers(records: &[FailureRecord]) -> Vec<u32> {
     records.iter().map(|record| record.payload.as_ref().unwrap().parse().unwrap()).collect()
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn pages_of_one_subscriber_go_from_the_newest_to_the_oldest() {
     let host = after_failures(7, 100, &Gate::default()).await;
     let (mut filter, mut pages) = (Filter::all().subscriber("sms"), Vec::new());
@@ -43,7 +43,7 @@ async fn pages_of_one_subscriber_go_from_the_newest_to_the_oldest() {
     assert_eq!(pages, [vec![6, 5, 4], vec![3, 2, 1], vec![0]]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn filters_and_groups_pick_by_id_text_and_error() {
     let host = after_failures(4, 100, &Gate::default()).await;
     let bus = host.bus();
@@ -57,7 +57,7 @@ async fn filters_and_groups_pick_by_id_text_and_error() {
     assert_eq!(find(Filter::all().error_group(&groups[0].error)).await, [3, 2, 1, 0]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_bulk_replay_sends_each_record_once_and_a_discard_sends_none() {
     let works = Gate::default();
     let host = after_failures(300, 1000, &works).await;
@@ -72,7 +72,7 @@ async fn a_bulk_replay_sends_each_record_once_and_a_discard_sends_none() {
     assert_counts!(host.shutdown().await.deliveries, failed: 900, succeeded: 300);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn replaying_one_record_keeps_that_of_the_other_subscriber() {
     let works = Gate::default();
     let host = after_failures(1, 100, &works).await;
@@ -82,7 +82,7 @@ async fn replaying_one_record_keeps_that_of_the_other_subscriber() {
     assert_eq!(host.bus().dead_letters(9).await.unwrap(), records[1..]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_refused_replay_keeps_its_record() {
     let host = after_failures(1, 100, &Gate::default()).await;
     let bus = host.bus();
@@ -93,7 +93,7 @@ async fn a_refused_replay_keeps_its_record() {
     assert_eq!(bus.dead_letters(9).await.unwrap(), records);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn the_oldest_are_pushed_out_logged_and_counted() {
     let logs = Logs::text();
     let host = after_failures(10, 4, &Gate::default()).await;

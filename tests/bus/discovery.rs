@@ -47,7 +47,7 @@ fn provided(seen: &Seen<u32>) -> Builder {
     builder().provide(seen.clone()).provide_with(|handle| handle.queue())
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn a_discovered_type_gets_its_dependencies_and_a_fresh_instance_each_time() {
     let seen = Seen::new();
     let host = provided(&seen).discover("bus").discover("bus::discovery::billing");
@@ -58,12 +58,12 @@ async fn a_discovered_type_gets_its_dependencies_and_a_fresh_instance_each_time(
     assert_eq!(seen.all(), [1, 1, 1]);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn a_registered_type_is_used_only_if_it_is_asked_for() {
     assert!(builder().start().await.unwrap().stats().subscribers.is_empty());
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn mistakes_fail_at_start() {
     let seen = Seen::new();
     for (host, cause) in [
@@ -80,7 +80,7 @@ async fn mistakes_fail_at_start() {
     }
 }
 
-#[test]
+#[apply(long_test)]
 #[ignore = "builds a workspace in release mode"]
 fn discovery_in_release_build() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));

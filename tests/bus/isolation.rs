@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::support::*;
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn the_healthy_subscriber_runs_promptly_in_every_order() {
     let orders = (0..256).map(|n| [0, 2, 4, 6].map(|shift| n >> shift & 3));
     for order in orders.filter(|order| (0..4).all(|kind| order.contains(&kind))) {
@@ -43,7 +43,7 @@ async fn host_with_a_stuck_subscriber(gate: &Gate, healthy: &Seen<u32>) -> Host 
     host
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_stalled_subscriber_gets_records_until_it_moves_again() {
     let (gate, healthy) = (Gate::default(), Seen::new());
     let host = host_with_a_stuck_subscriber(&gate, &healthy).await;
@@ -61,7 +61,7 @@ async fn a_stalled_subscriber_gets_records_until_it_moves_again() {
     assert_counts!(host.shutdown().await.deliveries, succeeded: 100, never_started: 47);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_line_that_has_long_stood_full_delays_no_publisher() {
     let host = host_with_a_stuck_subscriber(&Gate::default(), &Seen::new()).await;
     sleep(secs(600)).await;
@@ -70,7 +70,7 @@ async fn a_line_that_has_long_stood_full_delays_no_publisher() {
     assert_eq!(began.elapsed(), secs(0));
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn many_publishers_behind_a_stalled_subscriber_cost_the_healthy_one_nothing() {
     let (healthy, tiny) = (Seen::new(), Settings::new().capacity(1).concurrency(1));
     let host = builder().subscribe_with("healthy", tiny.clone(), healthy.numbers()).subscribe_with(
@@ -87,7 +87,7 @@ async fn many_publishers_behind_a_stalled_subscriber_cost_the_healthy_one_nothin
     assert_counts!(host.stats().get("healthy").unwrap().counts, succeeded: 20);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_handler_that_returns_early_on_its_token_is_not_taken_for_done() {
     // One asks for its token before it is cancelled, the other only after.
     let watches = async |_: Arc<Number>, cx: Context| cx.token().cancelled().await;
@@ -103,7 +103,7 @@ async fn a_handler_that_returns_early_on_its_token_is_not_taken_for_done() {
     assert_eq!(report.undone.len(), 2);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn each_subscriber_has_a_concurrency_of_its_own() {
     let slow = |_: Arc<Number>, _| sleep(secs(1));
     let host = builder().subscribe("usual", slow);
@@ -114,7 +114,7 @@ async fn each_subscriber_has_a_concurrency_of_its_own() {
     assert_eq!(["usual", "narrow"].map(|name| host.stats().get(name).unwrap().running), [16, 3]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_rate_limit_or_a_slow_handler_is_no_stall() {
     let small = || Settings::new().capacity(100);
     let host = builder()

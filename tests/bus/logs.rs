@@ -64,7 +64,7 @@ async fn fail_twice(host: sidework::Builder, text: &str) {
     let bus = host.bus();
     let span = tracing::info_span!("HTTP request", path = ?"/a}: b", n = 1);
     bus.publish(Note(text.to_owned())).instrument(span).await.unwrap();
-    until(|| host.stats().get("mail").unwrap().counts.failed == 1).await;
+    eventually!(host.stats().get("mail").unwrap().counts.failed == 1);
     host.pause("mail").await.unwrap();
     bus.publish(Note(text.to_owned())).await.unwrap();
     host.shutdown().await;
@@ -102,7 +102,7 @@ fn refusals(log: &str) -> String {
         .collect()
 }
 
-#[test]
+#[apply(sync_test)]
 fn every_format_gives_our_records_and_no_users_text() {
     let text = format!("ERROR sidework::failure: {FORGED}");
     for log in [
@@ -136,7 +136,7 @@ fn every_format_gives_our_records_and_no_users_text() {
     }
 }
 
-#[test]
+#[apply(sync_test)]
 fn a_format_that_cannot_tell_gives_nothing_and_says_so() {
     for log in [log_in!("hello", with_target(false)), log_in!("hello", with_level(false))] {
         let ours: String =
@@ -146,14 +146,14 @@ fn a_format_that_cannot_tell_gives_nothing_and_says_so() {
     }
 }
 
-#[test]
+#[apply(sync_test)]
 fn lines_that_end_in_a_carriage_return_alone_are_not_read_as_one() {
     let log = log_in!("hello", compact()).replace('\n', "\r");
     assert_eq!(payloads(&log), [""; 0]);
     assert_mentions(refusals(&log), &["carriage return"]);
 }
 
-#[test]
+#[apply(sync_test)]
 fn the_log_set_up_lets_no_text_start_a_line_or_bear_our_target() {
     let role = || {
         Config::default().log.init().unwrap();
@@ -166,7 +166,7 @@ fn the_log_set_up_lets_no_text_start_a_line_or_bear_our_target() {
     assert!(!log.lines().any(|line| line.starts_with(['{', '\r'])), "{log}");
 }
 
-#[test]
+#[apply(sync_test)]
 fn a_collectors_wrapping_is_named_with_the_way_to_undo_it() {
     let (text, as_json) = (log_in!("hello"), log_in!("hello", json()));
     let last = |log: &str| log.lines().rfind(|line| line.contains("hello")).unwrap().to_owned();
@@ -183,7 +183,7 @@ fn a_collectors_wrapping_is_named_with_the_way_to_undo_it() {
     }
 }
 
-#[test]
+#[apply(sync_test)]
 fn a_long_line_that_was_split_is_refused_and_a_record_edited_by_itself_is_not() {
     const STAMP: &str = "2027-01-02T03:04:05.123456789Z ";
     let text = "x".repeat(20_000);
@@ -211,7 +211,7 @@ fn a_long_line_that_was_split_is_refused_and_a_record_edited_by_itself_is_not() 
     });
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn what_memory_accepted_replays_whatever_its_size() {
     let logs = Logs::text();
     let small = || configured(|config| config.bus.max_payload = 1000);

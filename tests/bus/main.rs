@@ -1,5 +1,9 @@
 //! The event bus: publishing, isolation, failure records and replay.
 
+#[macro_use]
+extern crate macro_rules_attribute;
+
+#[macro_use]
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -26,7 +26,7 @@ async fn every_subscriber_gets_every_event_of_its_type_in_order() {
     assert_eq!(ids.len(), 1000);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn a_handler_runs_on_another_task_and_knows_its_event() {
     let seen = Seen::new();
     let handler = seen.handler(|_: Arc<Number>, cx| (cx, tokio::task::id()));
@@ -55,7 +55,7 @@ impl Event for Opaque {
     const NAME: &'static str = "opaque";
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn subscribers_share_one_event_that_is_never_serialized() {
     let (logs, seen) = (Logs::text(), Seen::<Arc<Opaque>>::new());
     let host = builder()
@@ -68,7 +68,7 @@ async fn subscribers_share_one_event_that_is_never_serialized() {
     assert!(logs.lines(&["serialized"]).is_empty());
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn a_failed_event_that_cannot_be_serialized_gives_a_record_that_says_so() {
     let host = builder().subscribe("mail", |_: Arc<Opaque>, _| async { fail("smtp") });
     let host = host.start().await.unwrap();
@@ -91,7 +91,7 @@ async fn host_with_a_full_subscriber(seen: &Seen<u32>) -> Host {
     host
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_refused_or_dropped_publish_reaches_nobody_and_loses_no_room() {
     let seen = Seen::new();
     let host = host_with_a_full_subscriber(&seen).await;
@@ -110,7 +110,7 @@ async fn a_refused_or_dropped_publish_reaches_nobody_and_loses_no_room() {
     assert_eq!(seen.all(), [1, 1, 4, 4]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_publish_that_shutdown_interrupts_reaches_nobody() {
     let host = host_with_a_full_subscriber(&Seen::new()).await;
     let bus = host.bus();
@@ -122,7 +122,7 @@ async fn a_publish_that_shutdown_interrupts_reaches_nobody() {
     assert_eq!(began.elapsed(), secs(0));
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_hundred_times_the_capacity_reaches_a_slow_subscriber() {
     let settings = Settings::new().capacity(5).concurrency(2);
     let host = builder().subscribe_with("slow", settings, |_: Arc<Number>, _| sleep(secs(9)));
@@ -137,7 +137,7 @@ async fn a_hundred_times_the_capacity_reaches_a_slow_subscriber() {
     assert_counts!(host.shutdown().await.deliveries, succeeded: 500);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_handler_can_publish_to_its_own_full_line() {
     let splits = async |number: Arc<Number>, cx: Context| {
         if number.0 > 0 {
@@ -152,7 +152,7 @@ async fn a_handler_can_publish_to_its_own_full_line() {
     assert_counts!(host.shutdown().await.deliveries, succeeded: 255);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn events_published_during_start_up_are_not_lost() {
     let seen = Seen::new();
     let host = builder()
@@ -168,7 +168,7 @@ async fn events_published_during_start_up_are_not_lost() {
     assert_eq!(seen.all(), [1, 2]);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn an_event_with_no_subscriber_is_accepted_counted_and_warned_about_once() {
     let (logs, host) = (Logs::text(), builder().start().await.unwrap());
     assert_eq!(host.bus().publish_all((0..3).map(Number)).await.unwrap().len(), 3);
@@ -176,7 +176,7 @@ async fn an_event_with_no_subscriber_is_accepted_counted_and_warned_about_once()
     logs.one(&["WARN", "number"]);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn two_types_cannot_share_an_event_name() {
     #[derive(Serialize, Deserialize)]
     struct Twin;

@@ -36,7 +36,7 @@ fn names(ran: &Seen<(&'static str, Context)>) -> Vec<&'static str> {
     ran.all().into_iter().map(|(name, _)| name).collect()
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_failure_gives_one_record_in_format_1() {
     let (logs, ran) = (Logs::text(), Seen::new());
     let host = start_with(&Gate::default(), &ran).await;
@@ -58,7 +58,7 @@ async fn a_failure_gives_one_record_in_format_1() {
     assert!(logs.one(&["ERROR"]).ends_with(&format!("sidework::failure: {expected}")));
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_replay_runs_one_subscriber_keeps_the_identity_and_may_fail_again() {
     let (works, ran) = (Gate::default(), Seen::new());
     let host = start_with(&works, &ran).await;
@@ -80,7 +80,7 @@ async fn a_replay_runs_one_subscriber_keeps_the_identity_and_may_fail_again() {
     assert!(ran.all().iter().all(|(_, cx)| identity(cx) == identity(&ran.all()[0].1)));
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn event_and_payload_alone_run_every_subscriber() {
     let ran = Seen::new();
     let host = start_with(&Gate::default(), &ran).await;
@@ -91,7 +91,7 @@ async fn event_and_payload_alone_run_every_subscriber() {
     assert_eq!(names(&ran), ["mail", "audit"]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn bad_input_is_a_logged_error_that_names_the_cause_and_runs_nothing() {
     let ran = Seen::new();
     let host = start_with(&Gate::default(), &ran).await;
@@ -135,7 +135,7 @@ async fn bad_input_is_a_logged_error_that_names_the_cause_and_runs_nothing() {
     assert_eq!(ran.count(), 0);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_sensitive_payload_stays_out_of_the_log_and_replays_from_the_dead_letters() {
     #[derive(Serialize, Deserialize)]
     struct Reset {
@@ -170,7 +170,7 @@ async fn a_sensitive_payload_stays_out_of_the_log_and_replays_from_the_dead_lett
     assert!(!format!("{} {record:?} {report:?}", logs.all()).contains("hunter2"));
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn two_log_lines_at_once_are_refused_and_neither_is_replayed() {
     let (logs, ran) = (Logs::text(), Seen::new());
     let host = start_with(&Gate::default(), &ran).await;
@@ -183,7 +183,7 @@ async fn two_log_lines_at_once_are_refused_and_neither_is_replayed() {
     assert_eq!(ran.count(), 2);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_line_of_the_json_log_replays_from_behind_a_prefix() {
     let (logs, ran) = (Logs::json(), Seen::new());
     let host = start_with(&Gate::default(), &ran).await;

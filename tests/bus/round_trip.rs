@@ -99,7 +99,7 @@ async fn replay(lines: &[String]) -> Vec<Arc<Payload>> {
     mail.all()
 }
 
-#[test]
+#[apply(sync_test)]
 fn any_payload_survives_the_text_log_and_the_json_log() {
     for_each_seed(100, async |mut rng| {
         let logs = if rng.bool() { Logs::text() } else { Logs::json() };
@@ -113,7 +113,7 @@ fn any_payload_survives_the_text_log_and_the_json_log() {
     });
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn a_megabyte_of_payload_comes_back_whole_beside_a_huge_error() {
     let huge = "é\"".repeat(350_000);
     let lines =
@@ -121,7 +121,7 @@ async fn a_megabyte_of_payload_comes_back_whole_beside_a_huge_error() {
     assert!(matches!(&*replay(&lines).await[0], Payload::Text(text) if *text == huge));
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn a_number_that_json_lacks_never_replays_as_another_value() {
     for number in [f64::NAN, f64::INFINITY] {
         let sent = Payload::Maybe(Some(number));

@@ -25,7 +25,7 @@ fn subscribed(ran: &Seen<(u32, u32)>) -> Builder {
     })
 }
 
-#[test]
+#[apply(sync_test)]
 fn an_event_is_logged_and_reported_once_and_replays_in_order_to_those_that_missed_it() {
     for_each_seed(3, async |mut random| {
         let (logs, ran) = (Logs::text(), Seen::new());

@@ -1,19 +1,22 @@
 use serde_json::json;
 
-use crate::shop::{Backend, Order, Shop, on_every_backend, until};
+use crate::support::shop::{Order, Shop};
+use crate::support::{Backend, Kind};
 use crate::{input, run};
 
-on_every_backend!(
+suite! {
+    any: [
     looks,
     changes_only_with_consent,
     publishes_and_pauses,
     an_export_replays,
     a_cursor_picks_one_of_an_id
-);
+],
+}
 
 const ERRORS: [&str; 4] = ["no box 1", "no box 2", "no box 3", "wet"];
 
-async fn looks(backend: Backend) {
+async fn looks(backend: &Backend) {
     let shop = Shop::open(backend).await;
     let ids = shop.fail(&ERRORS).await;
     let id = ids[1].to_string();
@@ -34,7 +37,7 @@ async fn looks(backend: Backend) {
     assert_eq!(shop.dead().await, 4);
 }
 
-async fn changes_only_with_consent(backend: Backend) {
+async fn changes_only_with_consent(backend: &Backend) {
     let shop = Shop::open(backend).await;
     let ids = shop.fail(&ERRORS).await;
     shop.mend();
@@ -55,12 +58,12 @@ async fn changes_only_with_consent(backend: Backend) {
     shop.ships(&[1, 2, 3]).await;
 }
 
-async fn publishes_and_pauses(backend: Backend) {
+async fn publishes_and_pauses(backend: &Backend) {
     let shop = Shop::open(backend).await;
     shop.mend();
-    until("the subscriber", async || shop.run(0, &["status"]).await.stdout.contains("ship")).await;
+    eventually!(shop.run(0, &["status"]).await.stdout.contains("ship"));
     shop.run(0, &["pause", "ship"]).await;
-    until("the pause", async || shop.is_paused()).await;
+    eventually!(shop.is_paused());
     shop.run(0, &["publish", "order", r#"{"number":18446744073709551615,"text":""}"#]).await;
     let piped = input("{\n  \"number\": 2,\n  \"text\": \"\"\n}\n");
     run(0, shop.command(&["publish", "order", "-"]).stdin(piped)).await;
@@ -73,7 +76,7 @@ async fn publishes_and_pauses(backend: Backend) {
     shop.run(4, &["pause", "shp"]).await.says("ship");
 }
 
-async fn an_export_replays(backend: Backend) {
+async fn an_export_replays(backend: &Backend) {
     let shop = Shop::open(backend).await;
     shop.fail(&["no box"; 12]).await;
     shop.mend();
@@ -85,9 +88,9 @@ async fn an_export_replays(backend: Backend) {
     shop.ships(&Vec::from_iter(1..=12)).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn retires_a_subscriber() {
-    let shop = Shop::open(Backend::sqlite().await).await;
+    let shop = Shop::open(&Backend::new(Kind::Sqlite)).await;
     shop.host.pause("ship").await.unwrap();
     shop.host.bus().publish(Order { number: 1, text: String::new() }).await.unwrap();
     shop.run(5, &["retire", "ship"]).await.says("make 1 dead letter");
@@ -98,9 +101,9 @@ async fn retires_a_subscriber() {
     shop.run(4, &["pause", "default"]).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn stored_text_cannot_drive_the_terminal() {
-    let shop = Shop::open(Backend::sqlite().await).await;
+    let shop = Shop::open(&Backend::new(Kind::Sqlite)).await;
     let text = "red\u{1b}[K\u{1b}]title\u{7}\r\u{9b}m\u{202e}\u{7f}end";
     let id = shop.fail(&[text]).await[0].to_string();
     for args in
@@ -114,7 +117,7 @@ async fn stored_text_cannot_drive_the_terminal() {
     assert!(ran.stdout.is_ascii() && ran.json()[0]["error"] == text, "{ran:?}");
 }
 
-async fn a_cursor_picks_one_of_an_id(backend: Backend) {
+async fn a_cursor_picks_one_of_an_id(backend: &Backend) {
     let (shop, id) = (Shop::open(backend).await, uuid::Uuid::from_u128(7).to_string());
     shop.host.pause("ship").await.unwrap();
     for number in 1..=3 {
@@ -123,7 +126,7 @@ async fn a_cursor_picks_one_of_an_id(backend: Backend) {
         shop.host.bus().publish_json(&record.to_string()).await.unwrap();
     }
     shop.host.resume("ship").await.unwrap();
-    until("the dead letters", async || shop.dead().await == 3).await;
+    eventually!(shop.dead().await == 3);
     let before = shop.run(0, &["failed", "show", &id, "--json"]).await.json();
     let cursor = before[1]["cursor"].as_str().unwrap();
     shop.run(0, &["failed", "show", &id]).await.says(&format!("cursor {cursor}"));
@@ -132,10 +135,10 @@ async fn a_cursor_picks_one_of_an_id(backend: Backend) {
     assert_eq!(after, json!([before[0], before[2]]));
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_search_that_cannot_read_the_whole_error_queue_says_so() {
-    let shop = Shop::open(Backend::rabbitmq().await).await;
+    let shop = Shop::open(&Backend::new(Kind::RabbitMq)).await;
     let config = &shop.backend.config.rabbitmq;
     let connection = lapin::Connection::connect(config.url.as_ref().unwrap(), Default::default());
     let connection = connection.await.unwrap();
@@ -147,9 +150,9 @@ async fn a_search_that_cannot_read_the_whole_error_queue_says_so() {
     }
     let bus = shop.host.bus();
     let depth = async || bus.dead_letter_counts().await.unwrap()[&None];
-    until("a full error queue", async || depth().await == 100_000).await;
+    eventually!(depth().await == 100_000);
     bus.publish(Order { number: 1, text: "newest".to_owned() }).await.unwrap();
-    until("the failure", async || depth().await == 100_001).await;
+    eventually!(depth().await == 100_001);
 
     assert_eq!(bus.unlisted_dead_letters().await.unwrap(), 1);
     let search = shop.run(1, &["failed", "list", "--containing", "newest"]).await;

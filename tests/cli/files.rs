@@ -1,6 +1,7 @@
 use serde_json::json;
 
-use crate::shop::{Backend, Shop};
+use crate::support::shop::Shop;
+use crate::support::{Backend, Kind};
 use crate::{input, run, sidework};
 
 fn record(number: u32) -> String {
@@ -14,12 +15,12 @@ fn logged(record: &str) -> String {
 }
 
 async fn mended_shop() -> Shop {
-    let shop = Shop::open(Backend::memory().await).await;
+    let shop = Shop::open(&Backend::new(Kind::Memory)).await;
     shop.mend();
     shop
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn a_bad_line_is_reported_by_number_and_the_rest_go_on() {
     let shop = mended_shop().await;
     let unknown = r#"{"event":"ordr","payload":{}}"#;
@@ -38,7 +39,7 @@ async fn a_bad_line_is_reported_by_number_and_the_rest_go_on() {
     shop.ships(&[1, 3]).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn a_log_gives_each_failure_once() {
     let shop = mended_shop().await;
     let as_json =
@@ -57,9 +58,9 @@ async fn a_log_gives_each_failure_once() {
     run(4, shop.command(&["replay", "-", "-y"]).stdin(input(log[0]))).await.says("no failure");
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn a_log_without_payloads_replays_the_dead_letters() {
-    let shop = Shop::open(Backend::sqlite().await).await;
+    let shop = Shop::open(&Backend::new(Kind::Sqlite)).await;
     let id = shop.fail(&["no box", "wet"]).await[1];
     shop.mend();
     let record = format!(r#"{{"v":1,"id":"{id}","event":"order","subscriber":"ship"}}"#);
@@ -69,7 +70,7 @@ async fn a_log_without_payloads_replays_the_dead_letters() {
     shop.run(1, &["replay", "app.log", "--yes"]).await.says("line 1:").says("no dead letter");
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn files_from_windows_are_read() {
     let shop = mended_shop().await;
     let text = |number| format!("\u{feff}{}\r\n", record(number));
@@ -82,7 +83,7 @@ async fn files_from_windows_are_read() {
     shop.run(2, &["replay", "absent", "--yes"]).await.says("cannot read absent");
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn it_stops_where_the_service_refuses() {
     let shop = mended_shop().await;
     let mut command = sidework(&["replay", "-", "--yes", "--url", &shop.url]);
@@ -90,7 +91,7 @@ async fn it_stops_where_the_service_refuses() {
     ran.says("stopped at line 1").says("SIDEWORK_ADMIN_TOKEN").says("Replayed 0 records");
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn users_text_in_a_log_is_not_replayed() {
     let shop = mended_shop().await;
     let log = [
@@ -108,7 +109,7 @@ async fn users_text_in_a_log_is_not_replayed() {
     shop.ships(&[3]).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn a_wrapped_log_gets_one_message() {
     let shop = mended_shop().await;
     let wrapped = |number| json!({"log": logged(&record(number)) + "\n", "stream": "stdout"});
@@ -120,7 +121,7 @@ async fn a_wrapped_log_gets_one_message() {
     assert_eq!(ran.says("jq -j .log").stderr.lines().count(), 1);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn failures_that_share_an_id_are_not_taken_for_repeats() {
     let shop = mended_shop().await;
     let other = record(1).replace("\"number\":1", "\"number\":2");

@@ -1,17 +1,22 @@
 //! The `sidework` command, run as a real process.
 #![cfg(feature = "cli")]
 
+#[macro_use]
+extern crate macro_rules_attribute;
+
+#[macro_use]
+#[path = "../support/mod.rs"]
+mod support;
+
 mod commands;
 mod files;
 mod setup;
-#[path = "../support/shop.rs"]
-mod shop;
 
 use std::io::{Seek, Write};
 use std::process::{Command, Stdio};
 
 use serde_json::Value;
-use shop::{Shop, TOKEN, until};
+use support::shop::{Shop, TOKEN};
 
 /// The command, with none of the settings of whoever runs the tests.
 fn sidework(args: &[&str]) -> Command {
@@ -24,7 +29,7 @@ impl Shop {
     /// Aimed at the store or broker, or for memory at the service itself.
     fn command(&self, args: &[&str]) -> Command {
         let (mut command, config) = (sidework(args), &self.backend.config);
-        command.current_dir(&self.backend.folder);
+        command.current_dir(self.backend.folder.path());
         if let Some(url) = &config.rabbitmq.url {
             command.args(["--url", url, "--service", config.rabbitmq.service.as_ref().unwrap()]);
             command.env("SIDEWORK__RABBITMQ__ERROR_QUEUE", &config.rabbitmq.error_queue);
@@ -56,7 +61,7 @@ impl Drop for Process {
 
 impl Process {
     async fn exit_code(&mut self) -> Option<i32> {
-        until("the command's end", async || self.0.try_wait().unwrap().is_some()).await;
+        eventually!(self.0.try_wait().unwrap().is_some());
         self.0.wait().unwrap().code()
     }
 }

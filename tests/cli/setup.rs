@@ -3,12 +3,13 @@ use std::process::{Command, Stdio};
 
 use serde_json::Value;
 
-use crate::shop::{Backend, Shop, http, serve};
+use crate::support::shop::{Shop, http, serve};
+use crate::support::{Backend, Kind};
 use crate::{Process, run, sidework};
 
-#[tokio::test]
+#[apply(async_test)]
 async fn only_migrate_creates_a_sqlite_file() {
-    let backend = Backend::sqlite().await;
+    let backend = &Backend::new(Kind::Sqlite);
     let url = backend.config.store.url.as_deref().unwrap();
     for args in [&["status"][..], &["failed", "list"], &["publish", "order", "1"], &["dashboard"]] {
         run(3, sidework(args).args(["--url", url])).await;
@@ -18,10 +19,10 @@ async fn only_migrate_creates_a_sqlite_file() {
     run(0, &mut sidework(&["status", "--url", url])).await.says("0 dead letters");
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs PostgreSQL at SIDEWORK_TEST_POSTGRES_URL"]
 async fn only_migrate_creates_postgres_tables() {
-    let backend = Backend::postgres().await;
+    let backend = &Backend::new(Kind::Postgres);
     let url = backend.config.store.url.as_deref().unwrap();
     for _ in 0..2 {
         run(3, &mut sidework(&["status", "--url", url])).await.says("sidework migrate");
@@ -30,13 +31,13 @@ async fn only_migrate_creates_postgres_tables() {
     run(0, &mut sidework(&["status", "--url", url])).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn the_applications_own_config_file_serves() {
-    let shop = Shop::open(Backend::sqlite().await).await;
+    let shop = Shop::open(&Backend::new(Kind::Sqlite)).await;
     let url = shop.backend.config.store.url.as_ref().unwrap();
     shop.write("app.toml", format!("store.url = {url:?}\n[subscribers.ship]\nconcurrency = 2\n"));
     shop.write("bad.toml", "[queue]\nworkrs = 2\n");
-    let folder = &shop.backend.folder;
+    let folder = &*shop.backend.folder;
     let here = async |code, args: &[&str]| run(code, sidework(args).current_dir(folder)).await;
     here(0, &["status", "--config", "app.toml"]).await.says("ship subscriber idle 0 0 0");
     here(0, &["config", "check", "app.toml"]).await.says("valid").says("Store: sqlite");
@@ -45,7 +46,7 @@ async fn the_applications_own_config_file_serves() {
     here(2, &["status"]).await.says("--url or --config");
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn no_password_is_printed() {
     // It answers every protocol with an HTTP error.
     let (origin, _server) = serve(axum::Router::new()).await;
@@ -70,9 +71,9 @@ async fn no_password_is_printed() {
 }
 
 #[cfg(unix)]
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn the_dashboard_makes_a_token_and_ends_on_sigterm() {
-    let shop = Shop::open(Backend::sqlite().await).await;
+    let shop = Shop::open(&Backend::new(Kind::Sqlite)).await;
     shop.fail(&["no box"]).await;
     let mut command = shop.command(&["dashboard", "--json", "--listen", "127.0.0.1:0"]);
     command.env_remove("SIDEWORK_ADMIN_TOKEN").stdout(Stdio::piped());
@@ -89,14 +90,14 @@ async fn the_dashboard_makes_a_token_and_ends_on_sigterm() {
 
     shop.write("token", format!("{token}\n"));
     let mut remote = sidework(&["status", "--url", url, "--token-file", "token"]);
-    run(0, remote.current_dir(&shop.backend.folder)).await.says("1 dead letter");
+    run(0, remote.current_dir(shop.backend.folder.path())).await.says("1 dead letter");
 
     let kill = format!("kill -TERM {}", process.0.id());
     assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
     assert_eq!(process.exit_code().await, Some(0));
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn config_check_reads_the_url() {
     let check = async |code, url| {
         run(code, sidework(&["config", "check"]).env("SIDEWORK__STORE__URL", url)).await
@@ -107,10 +108,10 @@ async fn config_check_reads_the_url() {
 
 /// `script` gives the command a terminal, at which it asks.
 #[cfg(target_os = "linux")]
-#[tokio::test(flavor = "multi_thread")]
+#[apply(threaded_test)]
 async fn what_fails_while_the_command_asks_is_left_alone() {
     use std::io::{Read, Write};
-    let shop = Shop::open(Backend::sqlite().await).await;
+    let shop = Shop::open(&Backend::new(Kind::Sqlite)).await;
     shop.fail(&["old", "old", "old"]).await;
     let discard = format!("{} failed discard --all", env!("CARGO_BIN_EXE_sidework"));
     let mut command = Command::new("script");

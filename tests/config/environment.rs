@@ -5,7 +5,7 @@ use sidework::{Config, Host};
 use crate::load;
 use crate::support::*;
 
-#[test]
+#[apply(sync_test)]
 fn a_variable_overrides_a_file_however_that_spells_the_key() {
     let env = [
         ("SIDEWORK__QUEUE__CAPACITY", "7"),
@@ -23,7 +23,7 @@ fn a_variable_overrides_a_file_however_that_spells_the_key() {
     Child::with_env(&env, role).succeeds();
 }
 
-#[test]
+#[apply(sync_test)]
 fn a_builder_with_no_config_reads_the_environment() {
     let env = [
         ("SIDEWORK__QUEUE__WORKERS", "4"),
@@ -38,7 +38,7 @@ fn a_builder_with_no_config_reads_the_environment() {
 }
 
 #[cfg(unix)]
-#[test]
+#[apply(sync_test)]
 fn unrelated_variables_are_ignored() {
     use std::ffi::OsStr;
     use std::os::unix::ffi::OsStrExt;
@@ -52,7 +52,7 @@ fn unrelated_variables_are_ignored() {
     Child::with_env(&env, || assert_eq!(Config::from_env().unwrap(), Config::default())).succeeds();
 }
 
-#[test]
+#[apply(sync_test)]
 fn a_wrong_variable_is_named_and_its_value_is_not_shown() {
     for (name, value, key) in [
         ("SIDEWORK__QUEUE__CAPACITY", "0", "queue.capacity"),
@@ -70,7 +70,7 @@ fn a_wrong_variable_is_named_and_its_value_is_not_shown() {
     }
 }
 
-#[test]
+#[apply(sync_test)]
 fn a_variable_finds_a_name_in_camel_case() {
     let env = [
         ("SIDEWORK__QUEUES__IMAGE_RESIZE__WORKERS", "7"),

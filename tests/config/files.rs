@@ -7,14 +7,14 @@ use crate::support::*;
 
 const CLEAN: &str = "[queue]\ncapacity = 5\n\n[shutdown]\ndrain_timeout = \"3s\"\n";
 
-#[test]
+#[apply(sync_test)]
 fn the_example_file_shows_the_defaults() {
     let example = concat!(env!("CARGO_MANIFEST_DIR"), "/config.example.toml");
     assert_eq!(Config::load(example).unwrap(), Config::default());
     assert_eq!(load("empty.toml", "").unwrap(), Config::default());
 }
 
-#[test]
+#[apply(sync_test)]
 fn the_defaults_are_those_that_are_documented() {
     let Config { queue, bus, shutdown, store, .. } = Config::default();
     assert_eq!((queue.capacity, queue.workers, queue.max_deferred), (100, 1, 100_000));
@@ -23,7 +23,7 @@ fn the_defaults_are_those_that_are_documented() {
     assert_eq!(store.url, None);
 }
 
-#[test]
+#[apply(sync_test)]
 fn other_spellings_mean_the_same_as_the_clean_file() {
     let mut expected = Config::default();
     (expected.queue.capacity, expected.shutdown.drain_timeout) = (5, secs(3));
@@ -44,7 +44,7 @@ fn other_spellings_mean_the_same_as_the_clean_file() {
     }
 }
 
-#[test]
+#[apply(sync_test)]
 fn a_wrong_capacity_names_the_file_the_key_and_what_is_allowed() {
     for value in
         ["0", "-1", "2.6", "true", "9223372036854775807", "1e30", "nan", "\"\"", "[1]", "{}"]
@@ -58,7 +58,7 @@ fn a_wrong_capacity_names_the_file_the_key_and_what_is_allowed() {
     }
 }
 
-#[test]
+#[apply(sync_test)]
 fn other_mistakes_name_the_key_or_the_cause() {
     for (text, parts) in [
         ("shutdown.drain_timeout = 7", &["shutdown.drain_timeout", "unit"][..]),
@@ -86,7 +86,7 @@ fn other_mistakes_name_the_key_or_the_cause() {
     }
 }
 
-#[test]
+#[apply(sync_test)]
 fn a_file_that_cannot_be_read_is_named() {
     let folder = tempfile::tempdir().unwrap();
     assert_mentions(Config::load(folder.path().join("absent.toml")).unwrap_err(), &["absent.toml"]);
@@ -101,7 +101,7 @@ fn a_file_that_cannot_be_read_is_named() {
     }
 }
 
-#[test]
+#[apply(sync_test)]
 fn a_password_is_never_shown() {
     for (name, text) in [
         ("app.toml", "[store]\nurl = \"postgres://app:hunter2@db/app"),
@@ -122,7 +122,7 @@ fn a_password_is_never_shown() {
     }
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn a_file_overrides_the_code_key_by_key_and_can_create_a_queue() {
     let text =
         "[bus]\ncapacity = 9\n[queues.images]\nworkers = 4\n[subscribers.Mail]\nconcurrency = 2";
@@ -135,7 +135,7 @@ async fn a_file_overrides_the_code_key_by_key_and_can_create_a_queue() {
     assert_eq!(["images", "mail", "audit"].map(limits), [(100, 4), (3, 2), (9, 16)]);
 }
 
-#[test]
+#[apply(sync_test)]
 fn a_file_has_the_same_words_as_the_code() {
     let text = r#"
         [subscribers.mail]

@@ -7,7 +7,7 @@ use sidework::{Config, ErrorKind, LogConfig, Retry, Settings};
 
 use crate::support::*;
 
-#[tokio::test]
+#[apply(async_test)]
 async fn impossible_controls_are_errors_at_start() {
     let new = Settings::new;
     for (settings, key) in [
@@ -33,7 +33,7 @@ async fn impossible_controls_are_errors_at_start() {
     }
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn other_mistakes_are_errors_at_start() {
     let mistyped =
         configured(|config| config.subscribers = [("mial".into(), Settings::new())].into());
@@ -57,13 +57,13 @@ async fn other_mistakes_are_errors_at_start() {
 }
 
 #[cfg(not(feature = "sqlite"))]
-#[tokio::test]
+#[apply(async_test)]
 async fn a_url_whose_feature_is_off_names_the_feature() {
     let host = configured(|config| config.store.url = Some("sqlite://unused.db".into()));
     assert_mentions(host.start().await.unwrap_err(), &["store.url", "`sqlite`", "feature"]);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn a_password_set_in_code_is_never_shown() {
     let logs = Logs::text();
     let host = configured(|config| config.store.url = Some("app:hunter2@db/app".into()));
@@ -72,7 +72,7 @@ async fn a_password_set_in_code_is_never_shown() {
     assert!(!format!("{shown} {error} {error:?} {}", logs.all()).contains("hunter2"));
 }
 
-#[test]
+#[apply(sync_test)]
 fn an_application_can_nest_the_config_in_its_own() {
     #[derive(Deserialize)]
     struct App {
@@ -84,7 +84,7 @@ fn an_application_can_nest_the_config_in_its_own() {
     assert_eq!(config.bus.stall_timeout, secs(60));
 }
 
-#[test]
+#[apply(sync_test)]
 fn logging_is_set_up_once_at_its_level() {
     let mut child = Child::spawn(|| {
         LogConfig::default().init().unwrap();

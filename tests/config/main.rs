@@ -1,5 +1,9 @@
 //! Settings from files, the environment and code.
 
+#[macro_use]
+extern crate macro_rules_attribute;
+
+#[macro_use]
 #[path = "../support/mod.rs"]
 mod support;
 

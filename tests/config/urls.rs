@@ -3,7 +3,7 @@
 use crate::load;
 use crate::support::assert_mentions;
 
-#[test]
+#[apply(sync_test)]
 fn a_part_that_cannot_work_is_named_and_no_value_is() {
     for (url, cause) in [
         ("postgres://me:hunter2@db/shop?sslrootcert=system", "`sslrootcert`"),
@@ -26,7 +26,7 @@ fn a_part_that_cannot_work_is_named_and_no_value_is() {
     assert_mentions(error, &["store.listen_url", "postgres://"]);
 }
 
-#[test]
+#[apply(sync_test)]
 fn a_parameter_that_has_no_effect_is_a_warning() {
     let text = r#"
         store.url = "postgres://me:a,b@db/shop?sslmode=require&user=a@b&sslpassword=hunter2"

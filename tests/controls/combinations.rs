@@ -128,7 +128,7 @@ fn check_nothing_is_held(queue: &Queue, capacity: usize, max_deferred: usize) {
     assert_eq!(room.count(), max_deferred);
 }
 
-#[test]
+#[apply(sync_test)]
 fn any_combination_of_controls_keeps_its_promises() {
     for_each_seed(300, async |mut rng| {
         let (capacity, workers, max_deferred) =

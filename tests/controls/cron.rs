@@ -23,7 +23,7 @@ fn minutes(time: SystemTime) -> i64 {
     (time.duration_since(UNIX_EPOCH).unwrap().as_secs() / 60) as i64
 }
 
-#[test]
+#[apply(sync_test)]
 fn a_daily_line_fires_once_on_each_day_of_a_year() {
     for (zone, offset) in ZONES {
         for line in ["30 1 * * *", "45 1 * * *", "0 2 * * *", "15 2 * * *", "30 2 * * *"] {
@@ -34,7 +34,7 @@ fn a_daily_line_fires_once_on_each_day_of_a_year() {
     }
 }
 
-#[test]
+#[apply(sync_test)]
 fn a_daily_line_follows_the_local_clock() {
     let ticks: Vec<_> = ticks("30 2 * * *", "America/New_York").take(365).collect();
     for tick in ["2026-03-07T07:30:00Z", "2026-03-09T06:30:00Z", "2026-11-01T07:30:00Z"] {
@@ -42,7 +42,7 @@ fn a_daily_line_follows_the_local_clock() {
     }
 }
 
-#[test]
+#[apply(sync_test)]
 fn an_hourly_line_skips_no_real_hour() {
     for ((zone, _), gaps) in ZONES.into_iter().zip([60..=60, 30..=90]) {
         for line in ["0 * * * *", "30 * * * *"] {
@@ -53,7 +53,7 @@ fn an_hourly_line_skips_no_real_hour() {
     }
 }
 
-#[test]
+#[apply(sync_test)]
 fn a_step_counts_from_its_start_and_must_fit_its_field() {
     let past_the_hour =
         |line| Vec::from_iter(ticks(line, "UTC").take(7).map(|tick| minutes(tick) % 60));
@@ -65,7 +65,7 @@ fn a_step_counts_from_its_start_and_must_fit_its_field() {
     }
 }
 
-#[test]
+#[apply(sync_test)]
 fn stepped_hours_fire_once_on_the_days_that_the_clocks_change() {
     let ticks: Vec<_> = ticks("0 2-22/4 * * *", "Europe/Berlin").take(6 * 365).collect();
     let days = ticks.chunk_by(|one, next| minutes(*one) / (24 * 60) == minutes(*next) / (24 * 60));
@@ -75,7 +75,7 @@ fn stepped_hours_fire_once_on_the_days_that_the_clocks_change() {
 
 /// A private view of the file system hides the system's zones.
 #[cfg(target_os = "linux")]
-#[test]
+#[apply(sync_test)]
 #[ignore = "needs the right to make a mount namespace"]
 fn zones_are_known_on_a_system_that_has_none() {
     let hide = "mount -t tmpfs none /usr/share/zoneinfo && exec \"$0\" --exact \"$1\"";
@@ -89,7 +89,7 @@ fn zones_are_known_on_a_system_that_has_none() {
     );
 }
 
-#[test]
+#[apply(sync_test)]
 fn days_mean_what_they_do_in_crontab() {
     let days = |line| -> Vec<_> {
         let day = |tick| humantime::format_rfc3339(tick).to_string()[5..10].to_owned();
@@ -102,7 +102,7 @@ fn days_mean_what_they_do_in_crontab() {
     assert_eq!(days("0 0 29 2 *"), ["02-29"; 6]);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn a_line_that_is_malformed_or_never_fires_is_refused_at_start() {
     for (line, zone) in [
         ("0 0 30 2 *", "UTC"),
@@ -121,7 +121,7 @@ async fn a_line_that_is_malformed_or_never_fires_is_refused_at_start() {
     }
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_cron_line_runs_on_the_paused_clock() {
     let seen = Seen::new();
     let ticks = seen.clone();
@@ -135,7 +135,7 @@ async fn a_cron_line_runs_on_the_paused_clock() {
 }
 
 #[cfg(feature = "testing")]
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_clock_that_jumps_gives_no_burst_and_no_repeat() {
     // The seconds of the jump, and the seconds since the start at which runs begin.
     for (jump, expected) in [(3600, [60, 120, 180, 240]), (-5, [60, 125, 185, 245])] {

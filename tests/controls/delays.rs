@@ -13,7 +13,7 @@ fn timed(starts: &Seen<Duration>) -> Job {
     Job::new(move |_| async move { starts.push(began.elapsed()) })
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn jobs_run_when_they_fall_due_even_years_ahead() {
     let (host, starts) = (start(Settings::new()).await, Seen::new());
     let years = 5 * 365 * 86_400;
@@ -23,7 +23,7 @@ async fn jobs_run_when_they_fall_due_even_years_ahead() {
     assert_eq!(starts.wait_for(5).await, [0, 10, 20, 30, years].map(secs));
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_time_in_the_past_is_now() {
     let (host, starts) = (start(Settings::new()).await, Seen::new());
     host.queue().submit(timed(&starts).at(SystemTime::now() + secs(3600))).await.unwrap();
@@ -32,14 +32,14 @@ async fn a_time_in_the_past_is_now() {
     assert!(starts[0].is_zero() && starts[1].abs_diff(secs(3600)) < PATIENCE, "{starts:?}");
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_mass_of_jobs_that_fall_due_together_keeps_its_order() {
     let (host, seen) = (start(Settings::new().capacity(1)).await, Seen::new());
     (0..3000).for_each(|n| host.queue().try_submit(seen.job(n).delay(secs(1))).unwrap());
     assert_eq!(seen.wait_for(3000).await, Vec::from_iter(0..3000));
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn delays_count_against_max_deferred_and_take_no_room_in_the_line() {
     let host = start(Settings::new().capacity(1).max_deferred(2)).await;
     let (queue, began) = (host.queue(), Instant::now());
@@ -53,7 +53,7 @@ async fn delays_count_against_max_deferred_and_take_no_room_in_the_line() {
     assert_eq!(began.elapsed(), secs(30));
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_delayed_event_waits_for_room_without_counting_as_a_stall() {
     let (starts, began) = (Seen::new(), Instant::now());
     let handler = starts.handler(move |_: Arc<Number>, _| began.elapsed());
@@ -66,7 +66,7 @@ async fn a_delayed_event_waits_for_room_without_counting_as_a_stall() {
     assert_eq!(starts.wait_for(2).await, [100, 200].map(secs));
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn shutdown_does_not_wait_for_a_delay_and_accounts_for_it() {
     let (logs, host) = (Logs::text(), start(Settings::new()).await);
     for delay in [secs(2), Duration::MAX] {

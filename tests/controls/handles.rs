@@ -12,7 +12,7 @@ fn submit<T: Send + 'static>(queue: &Queue, job: Job<T>) -> JobHandle<T> {
     handle
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_handle_tells_how_its_job_ended() {
     let host = start(Settings::new()).await;
     let queue = host.queue();
@@ -31,7 +31,7 @@ async fn a_handle_tells_how_its_job_ended() {
     assert_eq!(never_submitted.await, Err(JobFailure::NeverStarted));
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn cancelling_a_waiting_job_frees_its_room_and_its_keys() {
     let controls: [fn(Job) -> Job; 5] = [
         |job| job,
@@ -56,7 +56,7 @@ async fn cancelling_a_waiting_job_frees_its_room_and_its_keys() {
     }
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_cancelled_job_is_not_retried_and_passes_its_key_on() {
     let host = start(Settings::new()).await;
     let running = Job::retrying(Retry::attempts(9), |token| async move {
@@ -74,7 +74,7 @@ async fn a_cancelled_job_is_not_retried_and_passes_its_key_on() {
     assert_counts!(host.shutdown().await.jobs, cancelled: 2, succeeded: 2);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_cancel_before_the_submit_holds_and_one_after_the_end_does_nothing() {
     let (host, seen) = (start(Settings::new()).await, Seen::new());
     let (job, early) = seen.job("early").with_handle();

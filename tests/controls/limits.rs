@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::support::*;
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_named_queue_has_its_own_capacity_and_workers() {
     let host = builder().queue("images", Settings::new().capacity(1).concurrency(2));
     let (host, gate, seen) = (host.start().await.unwrap(), Gate::default(), Seen::new());
@@ -23,7 +23,7 @@ async fn a_named_queue_has_its_own_capacity_and_workers() {
     assert_counts!(host.shutdown().await.jobs, succeeded: 4);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_rate_limit_holds_for_every_span_and_saves_up_no_burst() {
     let (starts, began) = (Seen::new(), Instant::now());
     let handler = starts.handler(move |_: Arc<Number>, _| began.elapsed());
@@ -36,7 +36,7 @@ async fn a_rate_limit_holds_for_every_span_and_saves_up_no_burst() {
     assert_eq!(starts.wait_for(7).await, [100, 109, 109, 110, 119, 119, 120].map(secs));
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_rate_limit_counts_retries_and_holds_during_the_drain() {
     let host = start(Settings::new().rate_limit(1, secs(2))).await;
     let queue = host.queue();
@@ -46,7 +46,7 @@ async fn a_rate_limit_counts_retries_and_holds_during_the_drain() {
     assert_eq!(queue.stats().retries, 4);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_pause_lets_running_work_end_and_holds_the_rest() {
     let (host, seen) = (start(Settings::new()).await, Seen::new());
     host.queue().enqueue(|_| sleep(secs(1))).await.unwrap();
@@ -62,7 +62,7 @@ async fn a_pause_lets_running_work_end_and_holds_the_rest() {
     assert_eq!(host.pause("nobody").await.unwrap_err().kind(), ErrorKind::NotFound);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn shutdown_accounts_for_paused_work_without_waiting() {
     let host = builder().subscribe("mail", Seen::new().numbers()).start().await.unwrap();
     host.queue().pause();

@@ -1,5 +1,9 @@
 //! The controls of jobs and subscribers, and schedules.
 
+#[macro_use]
+extern crate macro_rules_attribute;
+
+#[macro_use]
 #[path = "../support/mod.rs"]
 mod support;
 

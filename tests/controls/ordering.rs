@@ -29,7 +29,7 @@ async fn each_key_runs_one_at_a_time_in_order() {
     }
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_key_keeps_its_order_across_retries_while_others_run() {
     let tries = Seen::new();
     let seen = tries.clone();
@@ -44,7 +44,7 @@ async fn a_key_keeps_its_order_across_retries_while_others_run() {
     assert_eq!(tries.wait_for(5).await, [1, 3, 1, 1, 2]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_key_is_passed_on_however_its_job_ends() {
     let (host, seen) = (start(Settings::new().concurrency(4)).await, Seen::new());
     for job in [
@@ -61,7 +61,7 @@ async fn a_key_is_passed_on_however_its_job_ends() {
     assert_eq!(seen.all(), ["last"]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_key_with_a_deep_backlog_starves_no_other() {
     let (host, seen) = (start(Settings::new().capacity(1001)).await, Seen::new());
     (0..1000).for_each(|_| host.queue().try_submit(seen.job("deep").key("deep")).unwrap());
@@ -69,7 +69,7 @@ async fn a_key_with_a_deep_backlog_starves_no_other() {
     assert!(seen.wait_for(1001).await[..3].contains(&"other"));
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_unique_job_is_refused_while_one_waits_but_not_while_one_runs() {
     let host = start(Settings::new().capacity(1)).await;
     let (queue, gate) = (host.queue(), Gate::default());
@@ -98,7 +98,7 @@ async fn racing_producers_get_one_unique_job_in() {
     assert_eq!(room.take_while(Result::is_ok).count(), 500);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_unique_event_goes_to_the_subscribers_that_have_none_waiting() {
     let (quick, paused) = (Seen::new(), Seen::new());
     let host = builder().subscribe("quick", quick.numbers()).subscribe("paused", paused.numbers());
@@ -114,7 +114,7 @@ async fn a_unique_event_goes_to_the_subscribers_that_have_none_waiting() {
     assert_eq!((quick.all(), paused.all()), (vec![1, 3], vec![1]));
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn higher_priorities_go_first_and_each_keeps_its_order() {
     use Priority::{High, Low, Normal};
     let (host, seen) = (start(Settings::new()).await, Seen::new());
@@ -124,7 +124,7 @@ async fn higher_priorities_go_first_and_each_keeps_its_order() {
     assert_eq!(seen.wait_for(6).await, [1, 2, 3, 4, 5, 6]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn no_priority_starves() {
     let (host, seen) = (start(Settings::new().capacity(900)).await, Seen::new());
     let priorities = [Priority::High, Priority::Low, Priority::Normal];

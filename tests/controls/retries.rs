@@ -29,7 +29,7 @@ async fn attempts(retry: Retry, result: fn(usize) -> JobResult) -> Vec<Duration>
     starts.all()
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn waits_double_up_to_the_longest() {
     let starts = attempts(Retry::attempts(7).backoff(secs(1), secs(10)), |_| fail("no")).await;
     assert_eq!(starts.len(), 7);
@@ -39,7 +39,7 @@ async fn waits_double_up_to_the_longest() {
     }
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn errors_and_panics_are_retried_until_a_success() {
     let result = |attempt| match attempt {
         1 => fail("no"),
@@ -49,14 +49,14 @@ async fn errors_and_panics_are_retried_until_a_success() {
     assert_eq!(attempts(steady(9, secs(1)), result).await, [0, 1, 2].map(secs));
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn work_can_refuse_a_retry_or_choose_its_time() {
     assert_eq!(attempts(Retry::attempts(9), |_| Err(JobError::permanent("no"))).await.len(), 1);
     let later = |_| Err(JobError::retry_after(secs(90), "busy"));
     assert_eq!(attempts(steady(3, secs(1)), later).await, [0, 90, 180].map(secs));
 }
 
-#[test]
+#[apply(sync_test)]
 fn backoff_stays_within_its_bounds_and_has_jitter() {
     let years = secs(5 * 365 * 86_400);
     for (first, longest) in
@@ -73,7 +73,7 @@ fn backoff_stays_within_its_bounds_and_has_jitter() {
     }
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_queue_retries_only_repeatable_jobs() {
     let host = start(Settings::new().retry(steady(3, secs(1)))).await;
     host.queue().enqueue(|_| async { fail("once") }).await.unwrap();
@@ -83,7 +83,7 @@ async fn a_queue_retries_only_repeatable_jobs() {
     assert_counts!(host.shutdown().await.jobs, failed: 2);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_pending_retry_holds_no_worker_or_room_and_past_max_deferred_is_final() {
     let (logs, host) = (Logs::text(), start(Settings::new().capacity(1).max_deferred(3)).await);
     let began = Instant::now();
@@ -98,7 +98,7 @@ async fn a_pending_retry_holds_no_worker_or_room_and_past_max_deferred_is_final(
     assert_eq!(logs.lines(&["ERROR", "max_deferred"]).len(), 2);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn only_the_subscriber_that_failed_is_retried_and_gets_one_record() {
     let (logs, tries, healthy) = (Logs::text(), Seen::new(), Seen::new());
     let seen = tries.clone();
@@ -115,7 +115,7 @@ async fn only_the_subscriber_that_failed_is_retried_and_gets_one_record() {
     logs.one(&["ERROR"]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn shutdown_does_not_wait_for_a_retry_and_accounts_for_it() {
     let logs = Logs::text();
     let never = || async { Err(JobError::retry_after(Duration::MAX, "busy")) };
@@ -134,7 +134,7 @@ async fn shutdown_does_not_wait_for_a_retry_and_accounts_for_it() {
     logs.one(&["WARN", "undone", "sync"]);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn a_job_with_impossible_retries_is_handed_back() {
     let host = start(Settings::new()).await;
     let error = host.queue().submit(Job::retrying(Retry::attempts(0), |_| async {})).await;

@@ -18,13 +18,13 @@ async fn start_with(schedule: Schedule, takes: Duration) -> (Host, Seen<u64>) {
     (host.start().await.unwrap(), starts)
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn an_interval_does_not_drift() {
     let (_host, starts) = start_with(Schedule::every(secs(10)), secs(3)).await;
     assert_eq!(starts.wait_for(2000).await, Vec::from_iter((1..=2000).map(|n| n * 10)));
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_run_that_outlasts_its_period_overlaps_only_on_request() {
     let (_host, starts) = start_with(Schedule::every(secs(10)), secs(25)).await;
     assert_eq!(starts.wait_for(3).await, [10, 40, 70]);
@@ -32,7 +32,7 @@ async fn a_run_that_outlasts_its_period_overlaps_only_on_request() {
     assert_eq!(starts.wait_for(3).await, [10, 20, 30]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn missed_ticks_give_one_run_and_no_burst() {
     let (_host, starts) = start_with(Schedule::every(secs(10)).overlapping(), secs(0)).await;
     starts.wait_for(1).await;
@@ -40,14 +40,14 @@ async fn missed_ticks_give_one_run_and_no_burst() {
     assert_eq!(starts.wait_for(4).await, [10, 3615, 3620, 3630]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn shutdown_lets_a_run_end_and_starts_no_other() {
     let (host, starts) = start_with(Schedule::every(secs(1)).overlapping(), secs(5)).await;
     starts.wait_for(1).await;
     assert_counts!(host.shutdown().await.deliveries, succeeded: 1);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_failed_run_leaves_a_record_that_replays_and_the_schedule_goes_on() {
     let host = builder().schedule("sync", Schedule::every(secs(10)), |_| async { fail("no") });
     let host = host.start().await.unwrap();
@@ -58,7 +58,7 @@ async fn a_failed_run_leaves_a_record_that_replays_and_the_schedule_goes_on() {
     assert_counts!(host.shutdown().await.deliveries, failed: 3);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn an_impossible_interval_is_refused_at_start() {
     for period in [Duration::ZERO, Duration::MAX] {
         let host = builder().schedule("sync", Schedule::every(period), |_| async {});
@@ -69,7 +69,7 @@ async fn an_impossible_interval_is_refused_at_start() {
 }
 
 #[cfg(feature = "testing")]
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn an_interval_ignores_jumps_of_the_wall_clock() {
     let (began, starts) = (Instant::now(), Seen::new());
     let clock = move || {

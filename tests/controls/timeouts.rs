@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::support::*;
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn work_that_heeds_its_token_fails_at_the_limit_and_other_work_after_the_grace() {
     let host = start(Settings::new().timeout(secs(5)).timeout_grace(secs(1))).await;
     for (job, limit, ends_after) in [
@@ -27,7 +27,7 @@ async fn work_that_heeds_its_token_fails_at_the_limit_and_other_work_after_the_g
     assert_counts!(host.shutdown().await.jobs, failed: 4, succeeded: 1);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn the_limit_counts_from_the_start_of_each_job() {
     let host = start(Settings::new().timeout(secs(5))).await;
     for _ in 0..10 {
@@ -38,7 +38,7 @@ async fn the_limit_counts_from_the_start_of_each_job() {
     assert_counts!(host.shutdown().await.jobs, succeeded: 11);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_delivery_that_times_out_is_retried_with_a_fresh_token() {
     let handler = async |_: Arc<Number>, cx: Context| {
         assert!(!cx.token().is_cancelled());
@@ -53,7 +53,7 @@ async fn a_delivery_that_times_out_is_retried_with_a_fresh_token() {
     assert_counts!(host.shutdown().await.deliveries, failed: 1);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_task_that_a_handler_spawned_sees_the_timeout_however_late_it_looks() {
     let contexts = Seen::new();
     let seen = contexts.clone();

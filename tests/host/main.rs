@@ -1,8 +1,13 @@
 //! The host: services, shutdown, signals and what it tells about itself.
 
+#[macro_use]
+extern crate macro_rules_attribute;
+
+#[macro_use]
 #[path = "../support/mod.rs"]
 mod support;
 
+mod deadline;
 #[cfg(feature = "metrics")]
 mod metrics;
 mod observability;

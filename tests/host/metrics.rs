@@ -1,5 +1,6 @@
 //! The figures that reach the `metrics` facade.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::future::pending;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use metrics::{
     SharedString, Unit,
 };
 use parking_lot::Mutex;
-use sidework::{Job, Retry};
+use sidework::{Job, Queue, Retry};
 use tokio::time::sleep;
 
 use crate::support::*;
@@ -17,6 +18,11 @@ use crate::support::*;
 /// The sum of all that was added or recorded.
 #[derive(Default)]
 struct Sum(Mutex<f64>);
+
+thread_local! {
+    /// Asked for its statistics at every record, which takes its lock.
+    static WATCHED: RefCell<Option<Queue>> = const { RefCell::new(None) };
+}
 
 impl CounterFn for Sum {
     fn increment(&self, value: u64) {
@@ -44,6 +50,7 @@ impl GaugeFn for Sum {
 
 impl HistogramFn for Sum {
     fn record(&self, value: f64) {
+        WATCHED.with_borrow(|queue| queue.as_ref().map(Queue::stats));
         *self.0.lock() += value;
     }
 }
@@ -85,12 +92,14 @@ impl Recorder for Sums {
     }
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn depth_outcomes_and_times_are_recorded_and_gauges_return_to_zero() {
     let sums = Sums::default();
     let _installed = metrics::set_default_local_recorder(&sums);
     let host = builder().subscribe("mail", |_: Arc<Number>, _| async { fail("smtp") });
     let host = host.start().await.unwrap();
+    // A recorder that ran under the queue's lock would now deadlock.
+    WATCHED.set(Some(host.queue()));
     let retry = Retry::attempts(2).backoff(secs(3600), secs(3600));
     for job in [
         Job::retrying(retry, |_| async { fail("no") }),

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use crate::support::*;
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn stats_tell_depth_outcomes_and_times_for_each_line() {
     let slow = |_: Arc<Number>, _| sleep(secs(2));
     let host = builder().subscribe_with("slow", Settings::new().concurrency(1), slow);
@@ -31,7 +31,7 @@ async fn stats_tell_depth_outcomes_and_times_for_each_line() {
     }
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_host_is_ready_between_its_start_and_its_shutdown() {
     let host = builder().provide_with(|handle| assert!(!handle.health().is_ready()));
     let host = host.start().await.unwrap();
@@ -40,7 +40,7 @@ async fn a_host_is_ready_between_its_start_and_its_shutdown() {
     assert_mentions(host.health().problems.concat(), &["shutting down"]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn slow_work_is_named_once_even_after_a_burst_of_quick_jobs() {
     for quick_jobs in [0, 500] {
         let logs = Logs::text();
@@ -56,7 +56,7 @@ async fn slow_work_is_named_once_even_after_a_burst_of_quick_jobs() {
     }
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn running_work_can_be_listed_and_cancelled() {
     let handler = async |_: Arc<Number>, cx: Context| cx.token().cancelled().await;
     let host = builder().subscribe("export", handler).start().await.unwrap();

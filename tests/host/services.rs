@@ -5,7 +5,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::support::*;
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_service_that_returns_just_ends() {
     let host =
         builder().service("once", async |cx| cx.token().cancel()).service("web", async |cx| {
@@ -20,7 +20,7 @@ async fn a_service_that_returns_just_ends() {
     assert!(report.service_error.is_none() && report.aborted_services.is_empty());
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_service_that_panics_starts_a_shutdown_that_drains() {
     let host = builder().service("poller", async |cx| {
         cx.queue().enqueue(|_| sleep(secs(1))).await.unwrap();
@@ -35,7 +35,7 @@ async fn a_service_that_panics_starts_a_shutdown_that_drains() {
     assert_mentions(error, &["poller", "boom"]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_service_restarts_with_backoff_up_to_its_limit() {
     let (starts, began) = (Seen::new(), Instant::now());
     let seen = starts.clone();
@@ -52,7 +52,7 @@ async fn a_service_restarts_with_backoff_up_to_its_limit() {
     assert_mentions(host.shutdown().await.service_error.unwrap(), &["flaky", "no route"]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn shutdown_does_not_wait_for_a_restart() {
     let host = builder().restarting_service("flaky", Retry::attempts(9), |_| async { fail("no") });
     let host = host.start().await.unwrap();
@@ -64,7 +64,7 @@ async fn shutdown_does_not_wait_for_a_restart() {
 
 // `run` takes over the signals of its process, so these have one of their own.
 
-#[test]
+#[apply(sync_test)]
 fn run_names_a_service_whose_port_is_in_use() {
     let role = async {
         let taken = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -80,7 +80,7 @@ fn run_names_a_service_whose_port_is_in_use() {
     Child::spawn(|| block_on(role)).succeeds();
 }
 
-#[test]
+#[apply(sync_test)]
 fn run_returns_the_report_when_a_service_asks_for_shutdown() {
     let role = async {
         let host = builder().service("batch", async |cx| {
@@ -92,7 +92,7 @@ fn run_returns_the_report_when_a_service_asks_for_shutdown() {
     Child::spawn(|| block_on(role)).succeeds();
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_service_that_fails_once_a_week_restarts_for_ever() {
     const WEEK: std::time::Duration = secs(7 * 86_400);
     let starts = Seen::new();
@@ -110,7 +110,7 @@ async fn a_service_that_fails_once_a_week_restarts_for_ever() {
     assert_eq!(starts.count(), 22, "the last weekly failure is the first of three");
 }
 
-#[test]
+#[apply(sync_test)]
 fn the_error_of_a_failed_service_carries_the_report() {
     let role = || {
         let host = builder().subscribe("mail", Seen::new().numbers()).service("web", async |cx| {

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::support::*;
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn shutdown_returns_as_soon_as_the_work_has_drained() {
     let (host, began) = (start(Settings::new()).await, Instant::now());
     for _ in 0..3 {
@@ -18,7 +18,7 @@ async fn shutdown_returns_as_soon_as_the_work_has_drained() {
     assert_eq!(began.elapsed(), secs(3));
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn intake_stays_open_until_the_services_have_returned() {
     let host = builder().subscribe("audit", Seen::new().numbers()).service("web", async |cx| {
         cx.token().cancelled().await;
@@ -33,7 +33,7 @@ async fn intake_stays_open_until_the_services_have_returned() {
     assert_counts!(report.deliveries, succeeded: 1);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn closing_hands_waiting_producers_their_jobs_and_still_admits_follow_ups() {
     let host = start(Settings::new().capacity(1)).await;
     let (queue, gate, seen) = (host.queue(), Gate::default(), Seen::new());
@@ -60,7 +60,7 @@ async fn closing_hands_waiting_producers_their_jobs_and_still_admits_follow_ups(
     assert_eq!(seen.wait_for(3).await, ["waiting", "follow-up", "refused"]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn work_that_hops_between_lines_is_drained_to_its_end() {
     let hop = async |number: Arc<Number>, cx: Context| {
         let (bus, left) = (cx.bus(), number.0);
@@ -81,7 +81,7 @@ async fn work_that_hops_between_lines_is_drained_to_its_end() {
     assert_counts!(report.deliveries, succeeded: 20);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn work_that_returns_after_its_token_fired_is_cancelled_whatever_it_returns() {
     let (logs, host) = (Logs::text(), start(Settings::new().concurrency(2)).await);
     for (name, result) in [("fine", Ok(())), ("broken", fail("no")), ("behind", Ok(()))] {
@@ -100,7 +100,7 @@ async fn work_that_returns_after_its_token_fired_is_cancelled_whatever_it_return
     assert!(logs.lines(&["ERROR"]).is_empty());
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn the_timeouts_hold_in_total_and_the_log_names_who_ignored_them() {
     let (logs, captured) = (Logs::text(), Arc::new(()));
     let host = configured(|config| config.queue.workers = 2)
@@ -130,7 +130,7 @@ async fn the_timeouts_hold_in_total_and_the_log_names_who_ignored_them() {
     }
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_drain_timeout_of_zero_cancels_at_once() {
     let host = configured(|config| config.shutdown.drain_timeout = secs(0)).start().await.unwrap();
     host.queue().enqueue(|token| token.cancelled_owned()).await.unwrap();
@@ -141,7 +141,7 @@ async fn a_drain_timeout_of_zero_cancels_at_once() {
     assert_eq!(began.elapsed(), secs(0));
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn the_report_and_the_log_hold_a_record_of_each_delivery_left_undone() {
     let logs = Logs::text();
     let handler = async |number: Arc<Number>, cx: Context| match number.0 {
@@ -174,7 +174,7 @@ async fn the_report_and_the_log_hold_a_record_of_each_delivery_left_undone() {
     assert_eq!(replayed, [1, 2, 3, 4]);
 }
 
-#[test]
+#[apply(sync_test)]
 fn dropping_the_host_or_its_runtime_warns_and_records() {
     for host_goes_first in [true, false] {
         let (logs, runtime) = (Logs::text(), paused_runtime());
@@ -204,7 +204,7 @@ fn dropping_the_host_or_its_runtime_warns_and_records() {
     }
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn shutdown_frees_a_handler_that_holds_the_host() {
     let captured = Arc::new(());
     let (held, handles) = (Arc::clone(&captured), Seen::new());
@@ -214,4 +214,20 @@ async fn shutdown_frees_a_handler_that_holds_the_host() {
     host.bus().publish(Number(1)).await.unwrap();
     assert_counts!(host.shutdown().await.deliveries, succeeded: 1);
     assert_eq!(Arc::strong_count(&captured), 1);
+}
+
+/// Halting wakes each timer task, which halts again as it ends, and must find nothing left to take.
+#[apply(threaded_test)]
+async fn a_dropped_host_has_recorded_all_its_work_in_order_when_the_drop_returns() {
+    for _ in 0..20 {
+        let host = builder().subscribe("a", |_: Arc<Number>, _| std::future::pending::<()>());
+        let host = host.start().await.unwrap();
+        let (bus, keyed) = (host.bus(), |n| sidework::Publication::new(Number(n)).key("k"));
+        bus.publish_all((0..100).map(keyed)).await.unwrap();
+        eventually!(host.stats().get("a").unwrap().running == 1);
+        drop(host);
+        let payloads =
+            bus.dead_letters(200).await.unwrap().into_iter().map(|it| it.payload.unwrap());
+        assert!(payloads.rev().eq((0..100).map(|n| n.to_string())));
+    }
 }

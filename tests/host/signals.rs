@@ -26,7 +26,7 @@ async fn ready_until_stopped(cx: &ServiceContext) {
     println!("stopping");
 }
 
-#[test]
+#[apply(sync_test)]
 fn sigterm_and_ctrl_c_drain_and_exit_with_status_0() {
     let role = || {
         let host = host(NEVER, NEVER).service("web", async |cx| {
@@ -46,14 +46,14 @@ fn sigterm_and_ctrl_c_drain_and_exit_with_status_0() {
     }
 }
 
-#[test]
+#[apply(sync_test)]
 fn a_second_signal_cancels_and_a_third_aborts() {
     let mut child = Child::spawn(|| {
         let host = host(NEVER, NEVER).service("web", async |cx| {
             cx.queue().try_enqueue(|_| pending::<()>()).unwrap();
             cx.queue().try_enqueue(|token| token.cancelled_owned()).unwrap();
             cx.queue().try_enqueue(|_| async {}).unwrap();
-            until(|| cx.queue().stats().running == 2).await;
+            eventually!(cx.queue().stats().running == 2);
             ready_until_stopped(&cx).await;
         });
         let report = block_on(host.run()).unwrap();
@@ -66,7 +66,7 @@ fn a_second_signal_cancels_and_a_third_aborts() {
     child.succeeds();
 }
 
-#[test]
+#[apply(sync_test)]
 fn a_blocked_thread_delays_no_signal_and_a_later_one_ends_the_process() {
     let mut child = Child::spawn(|| {
         let blocks = Job::new(|_| async {
@@ -90,7 +90,7 @@ fn a_blocked_thread_delays_no_signal_and_a_later_one_ends_the_process() {
     assert_mentions(output.stdout, &["1 aborted: 1 × \"blocks\"", "service \"deaf\""]);
 }
 
-#[test]
+#[apply(sync_test)]
 fn a_signal_during_start_up_is_kept_and_ends_a_hanging_connection() {
     let mut child = Child::spawn(|| {
         let host = host(ms(20), ms(20))
@@ -109,7 +109,7 @@ fn a_signal_during_start_up_is_kept_and_ends_a_hanging_connection() {
     child.succeeds();
 }
 
-#[test]
+#[apply(sync_test)]
 fn start_leaves_signals_alone() {
     let role = async {
         let _host = Host::builder().start().await.unwrap();
@@ -122,7 +122,7 @@ fn start_leaves_signals_alone() {
     assert_eq!(child.finish().status.signal(), Some(SIGTERM));
 }
 
-#[test]
+#[apply(sync_test)]
 fn shutdown_signal_registers_when_called_and_not_when_polled() {
     let role = async {
         let signal = sidework::shutdown_signal();
@@ -137,7 +137,7 @@ fn shutdown_signal_registers_when_called_and_not_when_polled() {
     child.succeeds();
 }
 
-#[test]
+#[apply(sync_test)]
 fn a_second_run_in_one_process_handles_signals_again() {
     let role = async {
         for round in 1..=2 {

@@ -16,7 +16,7 @@ async fn leave_work_undone() {
     let host = Host::builder().subscribe("mail", |_: Arc<Number>, _| async { fail("smtp") });
     let host = host.start().await.unwrap();
     host.bus().publish(Number(1)).await.unwrap();
-    until(|| host.stats().get("mail").unwrap().counts.failed == 1).await;
+    eventually!(host.stats().get("mail").unwrap().counts.failed == 1);
     host.pause("mail").await.unwrap();
     host.bus().publish(Number(2)).await.unwrap();
     host.queue().pause();
@@ -34,7 +34,7 @@ fn assert_tells_all(log: &str) {
     assert_mentions(&records[1], &["\"payload\":2"]);
 }
 
-#[test]
+#[apply(sync_test)]
 fn with_no_subscriber_or_a_filter_that_hides_the_crate() {
     for level in ["info", "off", "trace,sidework=off", "my_app=debug"] {
         let env = [("SIDEWORK__LOG__LEVEL", level)];
@@ -44,7 +44,7 @@ fn with_no_subscriber_or_a_filter_that_hides_the_crate() {
     }
 }
 
-#[test]
+#[apply(sync_test)]
 fn the_text_log_and_the_json_log_leave_stderr_empty() {
     for format in ["text", "json"] {
         let env = [("SIDEWORK__LOG__LEVEL", "warn"), ("SIDEWORK__LOG__FORMAT", format)];
@@ -56,7 +56,7 @@ fn the_text_log_and_the_json_log_leave_stderr_empty() {
     }
 }
 
-#[test]
+#[apply(sync_test)]
 fn with_a_subscriber_that_is_enabled_but_writes_nothing() {
     let role = || {
         tracing::subscriber::set_global_default(tracing_subscriber::registry()).unwrap();

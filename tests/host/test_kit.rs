@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::support::*;
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_recorder_runs_nothing_until_it_is_asked() {
     let (recorder, seen) = (Recorder::new(), Seen::new());
     recorder.queue().submit(seen.job(1).name("resize")).await.unwrap();
@@ -19,7 +19,7 @@ async fn a_recorder_runs_nothing_until_it_is_asked() {
     assert_eq!((recorder.jobs().len(), seen.all()), (0, vec![1, 2]));
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn a_recorder_can_be_full_and_is_dropped_without_a_warning() {
     let (logs, recorder) = (Logs::text(), Recorder::with_settings(&Settings::new().capacity(1)));
     recorder.queue().try_enqueue(|_| async {}).unwrap();
@@ -28,7 +28,7 @@ async fn a_recorder_can_be_full_and_is_dropped_without_a_warning() {
     assert_eq!(logs.all(), "");
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[should_panic(expected = "the queue holds [\"resize\"]")]
 async fn a_failed_assertion_lists_the_jobs() {
     let recorder = Recorder::new();
@@ -36,7 +36,7 @@ async fn a_failed_assertion_lists_the_jobs() {
     recorder.assert_enqueued("crop");
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[should_panic(expected = "number 41")]
 async fn a_failed_assertion_lists_the_events() {
     let recorder = Recorder::new();
@@ -60,7 +60,7 @@ impl Subscriber for Adds {
     }
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn one_subscriber_runs_inline_and_its_follow_ups_are_recorded() {
     assert_mentions(Recorder::new().deliver_to::<Adds>(Number(1)).await.unwrap_err(), &["u32"]);
     let recorder = Recorder::new().provide(10_u32);
@@ -70,7 +70,7 @@ async fn one_subscriber_runs_inline_and_its_follow_ups_are_recorded() {
     assert_eq!(error.to_string(), "smtp");
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn idle_waits_for_retries_delays_and_follow_ups_but_not_for_paused_work() {
     let handler = async |_: Arc<Number>, cx: Context| {
         if cx.attempt() == 1 {
@@ -89,7 +89,7 @@ async fn idle_waits_for_retries_delays_and_follow_ups_but_not_for_paused_work() 
     assert_counts!(host.queue().stats().counts, succeeded: 1);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn an_event_whose_json_does_not_read_back_is_refused() {
     /// serde writes the keys as strings, and behind a tag cannot read them as numbers.
     #[derive(serde::Serialize, serde::Deserialize)]
@@ -104,4 +104,17 @@ async fn an_event_whose_json_does_not_read_back_is_refused() {
     assert_mentions(recorder.bus().publish(event()).await.unwrap_err(), &["read back", "stock"]);
     assert_mentions(recorder.deliver(event(), async |_, _| ()).await.unwrap_err(), &["read back"]);
     assert!(recorder.events::<Stock>().is_empty());
+}
+
+#[apply(async_test)]
+async fn a_recorder_keeps_the_published_values_themselves() {
+    #[derive(serde::Serialize, serde::Deserialize)]
+    struct Cached(u8, #[serde(skip)] u32);
+    impl sidework::Event for Cached {
+        const NAME: &'static str = "cached";
+    }
+    let recorder = Recorder::new();
+    recorder.bus().publish(Cached(0, 1)).await.unwrap();
+    recorder.bus().publish_all([Cached(0, 2), Cached(0, 3)]).await.unwrap();
+    assert_eq!(Vec::from_iter(recorder.events::<Cached>().iter().map(|it| it.1)), [1, 2, 3]);
 }

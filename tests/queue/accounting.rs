@@ -64,7 +64,7 @@ impl Ledger {
     }
 }
 
-#[test]
+#[apply(sync_test)]
 fn any_mix_of_jobs_producers_and_shutdown_is_accounted_for() {
     for_each_seed(300, async |mut rng| {
         let host = configured(|config| {

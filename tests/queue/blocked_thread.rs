@@ -9,7 +9,7 @@ use crate::support::*;
 /// Which thread wakes for what differs from one round to the next.
 const ROUNDS: usize = 10;
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[apply(two_thread_test)]
 async fn no_job_waits_while_a_worker_is_free() {
     let host = start(Settings::new().concurrency(2)).await;
     for _ in 0..ROUNDS {
@@ -22,7 +22,7 @@ async fn no_job_waits_while_a_worker_is_free() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+#[apply(threaded_test)]
 async fn jobs_that_compute_spread_over_the_threads() {
     let host = start(Settings::new().concurrency(3)).await;
     for _ in 0..ROUNDS {
@@ -33,7 +33,7 @@ async fn jobs_that_compute_spread_over_the_threads() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[apply(two_thread_test)]
 async fn follow_ups_do_not_wait_for_the_job_that_made_them() {
     let seen = Seen::new();
     let host = configured(|config| config.queue.workers = 2).subscribe("other", seen.numbers());
@@ -52,7 +52,7 @@ async fn follow_ups_do_not_wait_for_the_job_that_made_them() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[apply(two_thread_test)]
 async fn a_waiting_producer_gets_the_room_that_a_blocking_job_left() {
     for quick_jobs in [0, 1, 1000, 1001, 1002] {
         let host = start(Settings::new().capacity(2000)).await;
@@ -79,7 +79,7 @@ async fn a_waiting_producer_gets_the_room_that_a_blocking_job_left() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[apply(two_thread_test)]
 async fn a_handle_hears_of_its_job_although_the_next_one_blocks() {
     let host = start(Settings::new()).await;
     for _ in 0..ROUNDS {
@@ -92,7 +92,7 @@ async fn a_handle_hears_of_its_job_although_the_next_one_blocks() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[apply(two_thread_test)]
 async fn a_timeout_reaches_a_job_that_never_yields() {
     let host = start(Settings::new().timeout(ms(5))).await;
     for _ in 0..ROUNDS {
@@ -109,7 +109,7 @@ async fn a_timeout_reaches_a_job_that_never_yields() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[apply(two_thread_test)]
 async fn a_subscriber_that_blocks_holds_up_no_other() {
     for _ in 0..ROUNDS {
         let (blocker, seen) = (Blocker::new(), Seen::new());
@@ -129,7 +129,7 @@ async fn a_subscriber_that_blocks_holds_up_no_other() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[apply(two_thread_test)]
 async fn shutdown_returns_and_counts_the_job_as_aborted() {
     for _ in 0..3 {
         let host = configured(|config| {

@@ -11,7 +11,7 @@ fn fill(queue: &Queue, job: impl Fn(usize) -> Job) -> usize {
     (0..10_000).take_while(|&n| queue.try_submit(job(n)).is_ok()).count()
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn capacity_counts_what_waits_and_not_what_runs() {
     for (capacity, workers) in [(1, 1), (3, 2), (100, 1), (200, 7)] {
         let host = start(Settings::new().capacity(capacity).concurrency(workers)).await;
@@ -29,7 +29,7 @@ async fn capacity_counts_what_waits_and_not_what_runs() {
     }
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn each_start_frees_exactly_one_place() {
     let host = start(Settings::new().capacity(150)).await;
     let (queue, job) = (host.queue(), |_| Job::new(|_| tokio::time::sleep(secs(1))));
@@ -41,7 +41,7 @@ async fn each_start_frees_exactly_one_place() {
     }
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn capacity_stays_exact_with_keys_and_priorities() {
     let host = start(Settings::new().capacity(9).concurrency(4)).await;
     let (queue, gate) = (host.queue(), Gate::default());
@@ -57,7 +57,7 @@ async fn capacity_stays_exact_with_keys_and_priorities() {
     assert_eq!(fill(&queue, |_| gate.job()), 9);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_refused_job_comes_back_and_can_be_submitted_again() {
     let host = start(Settings::new().capacity(1)).await;
     let (queue, seen) = (host.queue(), Seen::new());
@@ -69,7 +69,7 @@ async fn a_refused_job_comes_back_and_can_be_submitted_again() {
     assert_eq!(seen.all(), [1, 2]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn waiting_producers_are_served_in_order() {
     let host = start(Settings::new().capacity(1)).await;
     let (queue, seen) = (host.queue(), Seen::new());
@@ -84,7 +84,7 @@ async fn waiting_producers_are_served_in_order() {
     assert_eq!(seen.wait_for(5).await, [0, 1, 2, 3, 4]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn an_abandoned_enqueue_is_not_run_or_counted_and_loses_no_room() {
     for is_served_first in [false, true] {
         let host = start(Settings::new().capacity(1)).await;
@@ -108,7 +108,7 @@ async fn an_abandoned_enqueue_is_not_run_or_counted_and_loses_no_room() {
     }
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn an_enqueue_with_a_deadline_hands_the_job_back() {
     let host = start(Settings::new().capacity(1)).await;
     let (queue, seen, began) = (host.queue(), Seen::new(), Instant::now());
@@ -122,7 +122,7 @@ async fn an_enqueue_with_a_deadline_hands_the_job_back() {
     assert_eq!(seen.wait_for(2).await, [1, 2]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn follow_ups_are_admitted_over_capacity_in_order() {
     let host = start(Settings::new().capacity(2)).await;
     let (queue, seen) = (host.queue(), Seen::new());
@@ -138,7 +138,7 @@ async fn follow_ups_are_admitted_over_capacity_in_order() {
     assert_eq!(fill(&host.queue(), |_| seen.job(0)), 2);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_job_that_floods_its_own_queue_gets_an_error_and_not_a_hang() {
     let host = start(Settings::new().capacity(5)).await;
     let (queue, began) = (host.queue(), Instant::now());
@@ -160,7 +160,7 @@ async fn a_job_that_floods_its_own_queue_gets_an_error_and_not_a_hang() {
     assert_counts!(host.shutdown().await.jobs, succeeded: admitted + 1);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn spawned_tasks_and_other_hosts_jobs_are_ordinary_producers() {
     let (host, other) = (start(Settings::new().capacity(1)).await, start(Settings::new()).await);
     let (queue, full) = (host.queue(), host.queue());

@@ -25,7 +25,7 @@ impl fmt::Display for Bomb {
 
 impl std::error::Error for Bomb {}
 
-#[tokio::test]
+#[apply(async_test)]
 async fn an_error_is_logged_with_its_causes_and_the_place_of_its_job() {
     let (logs, host) = (Logs::text(), start(Settings::new()).await);
     let error = anyhow::anyhow!("refused").context("smtp").context("no mail");
@@ -37,7 +37,7 @@ async fn an_error_is_logged_with_its_causes_and_the_place_of_its_job() {
     logs.one(&["ERROR", "too big", "resize"]);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn a_panic_anywhere_is_counted_once_and_the_worker_goes_on() {
     let (held, captured) = (Bomb, Bomb);
     let jobs = [
@@ -73,7 +73,7 @@ async fn a_panic_anywhere_is_counted_once_and_the_worker_goes_on() {
 }
 
 /// Such a closure is dropped once its last attempt has been judged.
-#[tokio::test]
+#[apply(async_test)]
 async fn a_panic_in_the_drop_of_a_repeatable_closure_is_logged_and_costs_no_worker() {
     let (logs, host, bomb) = (Logs::text(), start(Settings::new()).await, Bomb);
     let job = Job::retrying(Retry::attempts(2), move |_| {
@@ -87,7 +87,7 @@ async fn a_panic_in_the_drop_of_a_repeatable_closure_is_logged_and_costs_no_work
     assert_eq!((report.jobs.accepted, report.jobs.succeeded + report.jobs.panicked), (2, 2));
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn panics_in_the_drop_of_abandoned_jobs_do_not_break_shutdown() {
     let host = start(Settings::new()).await;
     for bomb in [Bomb, Bomb, Bomb] {
@@ -100,7 +100,7 @@ async fn panics_in_the_drop_of_abandoned_jobs_do_not_break_shutdown() {
     assert_counts!(host.shutdown().await.jobs, aborted: 1, never_started: 2);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn an_error_or_a_name_cannot_forge_a_log_line() {
     let (logs, host) = (Logs::text(), start(Settings::new()).await);
     let job = Job::new(|_| async { fail("one\nforged") }).name("two\nforged");

@@ -47,18 +47,18 @@ fn assert_memory_levels_off(jobs: u32) {
     Child::spawn(|| paused_runtime().block_on(role)).succeeds();
 }
 
-#[test]
+#[apply(sync_test)]
 fn memory_levels_off() {
     assert_memory_levels_off(120_000);
 }
 
-#[test]
+#[apply(long_test)]
 #[ignore = "runs millions of jobs"]
 fn memory_levels_off_over_millions_of_jobs() {
     assert_memory_levels_off(2_000_000);
 }
 
-#[test]
+#[apply(sync_test)]
 fn a_thousand_idle_subscribers_take_little_memory_and_wake_no_thread() {
     let role = async {
         let before = resident_kb();
@@ -67,7 +67,7 @@ fn a_thousand_idle_subscribers_take_little_memory_and_wake_no_thread() {
         });
         let host = host.start().await.unwrap();
         host.bus().publish(Number(1)).await.unwrap();
-        until(|| host.stats().subscribers.iter().all(|stats| stats.counts.succeeded == 1)).await;
+        eventually!(host.stats().subscribers.iter().all(|stats| stats.counts.succeeded == 1));
         let grown = resident_kb() - before;
         assert!(grown < 20_000, "grew by {grown} kB");
 

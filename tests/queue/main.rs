@@ -1,5 +1,9 @@
 //! The queue: admission, workers, failures and accounting.
 
+#[macro_use]
+extern crate macro_rules_attribute;
+
+#[macro_use]
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -16,7 +16,7 @@ async fn charge() -> anyhow::Result<()> {
     anyhow::bail!("declined")
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn every_form_of_body_runs() -> anyhow::Result<()> {
     let host = start(Settings::new()).await;
     let (queue, to) = (host.queue(), String::from("a@example.com"));
@@ -43,7 +43,7 @@ async fn every_form_of_body_runs() -> anyhow::Result<()> {
     Ok(())
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn handlers_and_services_take_the_same_forms() -> Result<(), sidework::Error> {
     let host = builder()
         .subscribe("async-closure", async |_: Arc<Number>, cx: Context| {
@@ -60,7 +60,7 @@ async fn handlers_and_services_take_the_same_forms() -> Result<(), sidework::Err
     Ok(())
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn a_trait_object_takes_jobs_and_closures() -> anyhow::Result<()> {
     use sidework::prelude::*;
 
@@ -76,7 +76,7 @@ async fn a_trait_object_takes_jobs_and_closures() -> anyhow::Result<()> {
     Ok(())
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn a_job_need_not_be_sync() {
     let host = start(Settings::new()).await;
     let (queue, cell) = (host.queue(), std::cell::Cell::new(1));

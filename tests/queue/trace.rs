@@ -7,7 +7,7 @@ use tracing::{Instrument, info, info_span};
 
 use crate::support::*;
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_job_carries_the_context_of_its_enqueuer_and_none_of_the_last_job() {
     let (logs, host) = (Logs::text(), start(Settings::new()).await);
     let queue = host.queue();
@@ -24,7 +24,7 @@ async fn a_job_carries_the_context_of_its_enqueuer_and_none_of_the_last_job() {
     assert!(!logs.one(&["second", "plain"]).contains("request"));
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn retries_and_blocking_jobs_keep_the_context() {
     let (logs, host) = (Logs::text(), start(Settings::new()).await);
     let (blocking, span) =
@@ -43,7 +43,7 @@ async fn retries_and_blocking_jobs_keep_the_context() {
     assert_eq!(logs.lines(&["request", "trying"]).len(), 2);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn a_delivery_carries_the_context_of_its_publisher() {
     let logs = Logs::text();
     let handler = |number: Arc<Number>, _| async move { info!("got {}", number.0) };

@@ -94,7 +94,7 @@ async fn an_endless_stream_starves_no_timer_task_or_shutdown() {
     (0..8).for_each(|_| go_on(host.queue()));
     let queue = host.queue();
     let producer = tokio::spawn(async move { while queue.enqueue(|_| async {}).await.is_ok() {} });
-    until(|| host.queue().stats().counts.succeeded > 5000).await;
+    eventually!(host.queue().stats().counts.succeeded > 5000);
     tokio::spawn(tokio::time::sleep(ms(1))).await.unwrap();
     let jobs = host.shutdown().await.jobs;
     assert_eq!(jobs.accepted, ended(jobs));
@@ -109,7 +109,7 @@ async fn a_thread_outside_the_runtime_can_enqueue() {
     assert_eq!(seen.wait_for(1).await, ["ran"]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn no_job_waits_behind_a_slow_one_while_a_worker_is_free() {
     let host = start(Settings::new().concurrency(2)).await;
     let (gate, seen) = (Gate::default(), Seen::new());
@@ -119,7 +119,7 @@ async fn no_job_waits_behind_a_slow_one_while_a_worker_is_free() {
     assert_eq!(seen.count(), 99);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn cancelling_its_own_token_affects_no_other_job_and_is_no_cancellation() {
     let host = start(Settings::new().concurrency(2)).await;
     let seen = Seen::new();
@@ -136,7 +136,7 @@ async fn cancelling_its_own_token_affects_no_other_job_and_is_no_cancellation() 
     assert_eq!(seen.all(), [false; 6]);
 }
 
-#[tokio::test(start_paused = true)]
+#[apply(paused_test)]
 async fn an_idle_host_sets_no_timer() {
     let host = builder().subscribe("idle", Seen::new().numbers()).start().await.unwrap();
     host.queue().submit(Job::new(|_| async {}).timeout(secs(5))).await.unwrap();

@@ -6,11 +6,10 @@ use sidework::{Config, Filter, QueueType, RabbitMqConfig};
 
 use crate::faults::is_ready;
 use crate::nodes::{Nodes, Version};
-use crate::peer::Peer;
-use crate::site::{Site, dead_letters, eventually, failing, publish, sorted};
-use crate::support::{Seen, assert_mentions, block_on, secs};
+use crate::support::rabbitmq::{Peer, Site, failing, publish};
+use crate::support::{Seen, assert_mentions, block_on, dead_letters, secs, sorted};
 
-#[test]
+#[apply(long_test)]
 #[ignore = "needs micromamba"]
 fn on_three_nodes() {
     let nodes = Nodes::start(Version::CondaForge, 3, |_| ());
@@ -44,7 +43,7 @@ async fn retries_outlast_the_node_of_their_queue(nodes: &Nodes) {
 
     nodes.boot(3);
     let twice = async || (0..5).all(|n| seen.all().iter().filter(|it| **it == n).count() > 1);
-    eventually("every retry", twice).await;
+    eventually!(twice().await);
     is_ready(&host, true).await;
     host.shutdown().await;
 }
@@ -90,8 +89,8 @@ async fn quorum_queues_go_on_without_the_node_that_declared_them(nodes: &Nodes) 
         let records = host.bus().dead_letters(usize::MAX).await.unwrap();
         BTreeSet::from_iter(payloads(records)).len() == 103
     };
-    eventually("every dead letter", all_parked).await;
-    eventually("the other service", async || BTreeSet::from_iter(failed.all()).len() == 103).await;
+    eventually!(all_parked().await);
+    eventually!(BTreeSet::from_iter(failed.all()).len() == 103);
     let error = crm.bus().dead_letters(1).await.unwrap_err();
     assert_mentions(error, &["EasyNetQ_Default_Error_Queue"]);
     assert!(crm.bus().dead_letter_counts().await.is_err());

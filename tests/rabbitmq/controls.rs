@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use sidework::{Context, ErrorKind, JobError, Priority, Publication, QueueType, Retry, Settings};
+use sidework::{Context, ErrorKind, Priority, Publication, QueueType, Retry, Settings};
 
-use crate::site::{Site, dead_letters, eventually, failing, publish, sorted, stuck};
-use crate::support::{Number, Seen, assert_counts, assert_mentions, fail, ms, secs, until};
+use crate::support::rabbitmq::{Site, failing, publish};
+use crate::support::{Number, Seen, assert_mentions, dead_letters, fail, ms, secs, sorted};
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn retries_wait_out_their_backoff_and_reach_only_the_subscriber_that_failed() {
     for queue_type in [QueueType::Classic, QueueType::Quorum] {
@@ -42,7 +42,7 @@ async fn retries_wait_out_their_backoff_and_reach_only_the_subscriber_that_faile
     }
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn the_broker_holds_a_retry_while_the_process_restarts() {
     let site = Site::new();
@@ -58,7 +58,7 @@ async fn the_broker_holds_a_retry_while_the_process_restarts() {
     publish(&host, 1..2).await;
     let has_returned = || host.stats().get("mail").unwrap().counts.accepted > 1;
     let waiting = site.waiting_queue("quorum", 1024);
-    eventually("the retry", async || peer.ready(&waiting).await == 1 || has_returned()).await;
+    eventually!(peer.ready(&waiting).await == 1 || has_returned());
     host.shutdown().await;
 
     let attempts = Seen::new();
@@ -68,7 +68,7 @@ async fn the_broker_holds_a_retry_while_the_process_restarts() {
     assert_counts!(host.shutdown().await.deliveries, succeeded: 1);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_long_wait_holds_up_neither_a_short_one_nor_new_events() {
     let (site, slow, quick) = (Site::new(), Seen::new(), Seen::new());
@@ -87,7 +87,7 @@ async fn a_long_wait_holds_up_neither_a_short_one_nor_new_events() {
     assert_eq!(slow.count(), 10);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_retry_with_no_backoff_needs_no_waiting_queue() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -100,32 +100,7 @@ async fn a_retry_with_no_backoff_needs_no_waiting_queue() {
     assert_eq!(site.peer().await.inspect(&site.waiting_queue("quorum", 16)).await, None);
 }
 
-#[tokio::test]
-#[ignore = "needs RabbitMQ"]
-async fn a_timeout_a_panic_and_a_permanent_error_each_make_a_dead_letter() {
-    let (site, seen) = (Site::new(), Seen::new());
-    let builder = site
-        .host("shop")
-        .subscribe_with("mail", site.retrying(2, 16).timeout(ms(20)), stuck(&seen))
-        .subscribe("audit", |_: Arc<Number>, _| async { crate::support::quiet_panic() })
-        .subscribe_with("cache", site.retrying(5, 16), |_: Arc<Number>, _| async {
-            Err(JobError::permanent("no such user"))
-        });
-    let host = builder.start().await.unwrap();
-    publish(&host, 1..2).await;
-
-    let records = dead_letters(&host, 3).await;
-    for (name, attempts, error) in
-        [("mail", 2, "timed out"), ("audit", 1, "a quiet panic"), ("cache", 1, "no such user")]
-    {
-        let record = records.iter().find(|each| each.subscriber.as_deref() == Some(name)).unwrap();
-        assert_eq!(record.attempts, attempts);
-        assert_mentions(&record.error, &[error]);
-    }
-    host.shutdown().await;
-}
-
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_rate_limit_holds_deliveries_back_and_shutdown_returns_them() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -134,13 +109,13 @@ async fn a_rate_limit_holds_deliveries_back_and_shutdown_returns_them() {
     let host = host.unwrap();
     publish(&host, 0..10).await;
     seen.wait_for(3).await;
-    until(|| host.stats().get("mail").unwrap().waiting == 7).await;
+    eventually!(host.stats().get("mail").unwrap().waiting == 7);
 
     assert_counts!(host.shutdown().await.deliveries, succeeded: 3, never_started: 7);
     site.peer().await.has_ready(&site.queue("shop", "mail"), 7).await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_pause_holds_in_every_replica_and_across_a_restart() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -154,7 +129,7 @@ async fn a_pause_holds_in_every_replica_and_across_a_restart() {
     first.shutdown().await;
 
     let third = replica().await.unwrap();
-    until(|| third.stats().get("mail").unwrap().paused).await;
+    eventually!(third.stats().get("mail").unwrap().paused);
     let backlog = third.backlogs().await.unwrap().remove(0);
     assert_eq!((backlog.paused, backlog.waiting, backlog.processes), (true, 10, 0));
     assert_eq!(seen.count(), 0);
@@ -166,7 +141,7 @@ async fn a_pause_holds_in_every_replica_and_across_a_restart() {
     third.shutdown().await;
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[apply(two_thread_test)]
 #[ignore = "needs RabbitMQ"]
 async fn pausing_in_full_flow_loses_and_repeats_nothing() {
     for queue_type in [QueueType::Classic, QueueType::Quorum] {
@@ -188,7 +163,7 @@ async fn pausing_in_full_flow_loses_and_repeats_nothing() {
     }
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_publication_that_the_broker_cannot_honour_is_refused_by_name() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -212,7 +187,7 @@ async fn a_publication_that_the_broker_cannot_honour_is_refused_by_name() {
     assert_counts!(host.shutdown().await.deliveries, succeeded: 1);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_tool_with_none_of_the_code_sees_pauses_publishes_and_retires() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -224,7 +199,7 @@ async fn a_tool_with_none_of_the_code_sees_pauses_publishes_and_retires() {
     assert_mentions(tool.retire("mail").await.unwrap_err(), &["still has consumers"]);
 
     tool.pause("mail").await.unwrap();
-    eventually("the pause", async || tool.backlogs().await.unwrap()[0].processes == 0).await;
+    eventually!(tool.backlogs().await.unwrap()[0].processes == 0);
     publish(&host, 2..5).await;
     host.shutdown().await;
     assert_eq!(tool.retire("mail").await.unwrap(), 3);
@@ -233,7 +208,7 @@ async fn a_tool_with_none_of_the_code_sees_pauses_publishes_and_retires() {
     tool.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_retry_that_is_pending_when_its_subscriber_retires_is_not_lost() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -248,21 +223,21 @@ async fn a_retry_that_is_pending_when_its_subscriber_retires_is_not_lost() {
     let mut buried = tool.retire("mail").await.unwrap();
     if buried == 0 {
         let is_back = async || tool.backlogs().await.unwrap().iter().any(|each| each.retired);
-        eventually("the retry", is_back).await;
+        eventually!(is_back().await);
         buried = tool.retire("mail").await.unwrap();
     }
     assert_eq!((buried, dead_letters(&tool, 1).await[0].id), (1, id));
     tool.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn builds_that_start_together_all_become_known_to_tools() {
     let (site, seen) = (Site::new(), Seen::new());
     let build = |name| site.host("shop").subscribe(name, seen.numbers()).start();
     let hosts = tokio::try_join!(build("mail"), build("audit"), build("cache")).unwrap();
     let tool = site.unrouted("shop", |_| ()).start().await.unwrap();
-    eventually("three subscribers", async || tool.backlogs().await.unwrap().len() == 3).await;
+    eventually!(tool.backlogs().await.unwrap().len() == 3);
     for host in [hosts.0, hosts.1, hosts.2, tool] {
         host.shutdown().await;
     }

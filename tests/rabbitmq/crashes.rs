@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use sidework::{Host, Settings};
 
-use crate::peer::table;
-use crate::site::{SITE_VARIABLE, Site, dead_letters, publish, sorted, stuck};
-use crate::support::{Child, Number, Proxy, Seen, assert_mentions, block_on, ms};
+use crate::support::rabbitmq::{SITE_VARIABLE, Site, publish, stuck, table};
+use crate::support::{
+    Child, Number, Proxy, Seen, assert_mentions, block_on, dead_letters, ms, sorted,
+};
 
-#[test]
+#[apply(sync_test)]
 #[ignore = "needs RabbitMQ"]
 fn a_handler_that_kills_its_process_is_given_up_alone() {
     let handler = async |number: Arc<Number>, _| {
@@ -57,7 +58,7 @@ fn a_handler_that_kills_its_process_is_given_up_alone() {
 }
 
 /// In a queue with the broker's limit on returns, which is 20 from RabbitMQ 4.
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn pauses_shutdowns_and_lost_connections_neither_drop_a_message_nor_give_it_up() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -77,7 +78,7 @@ async fn pauses_shutdowns_and_lost_connections_neither_drop_a_message_nor_give_i
         host.pause("mail").await.unwrap();
         peer.has_ready(&queue, 1).await;
         host.resume("mail").await.unwrap();
-        crate::support::until(|| host.stats().get("mail").unwrap().waiting == 1).await;
+        eventually!(host.stats().get("mail").unwrap().waiting == 1);
     }
     for round in 0..24 {
         let runs = seen.count();
@@ -96,12 +97,12 @@ async fn pauses_shutdowns_and_lost_connections_neither_drop_a_message_nor_give_i
     let last = Seen::new();
     let builder = site.host_with("shop", |config| config.shutdown.drain_timeout = ms(0));
     let host = builder.subscribe_with("mail", settings, stuck(&last)).start().await.unwrap();
-    crate::site::eventually("both", async || BTreeSet::from_iter(last.all()).len() == 2).await;
+    eventually!(BTreeSet::from_iter(last.all()).len() == 2);
     assert_eq!(host.bus().dead_letters(9).await.unwrap(), []);
     host.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn what_a_shutdown_returned_runs_first_and_in_order() {
     let (site, first, seen) = (Site::new(), Seen::new(), Seen::new());
@@ -119,7 +120,7 @@ async fn what_a_shutdown_returned_runs_first_and_in_order() {
     host.shutdown().await;
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[apply(two_thread_test)]
 #[ignore = "needs RabbitMQ"]
 async fn shutdowns_amid_a_quorum_queues_backlog_repeat_nothing() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -139,7 +140,7 @@ async fn shutdowns_amid_a_quorum_queues_backlog_repeat_nothing() {
     web.shutdown().await;
 }
 
-#[test]
+#[apply(sync_test)]
 #[ignore = "needs RabbitMQ"]
 fn a_clean_shutdown_logs_no_error() {
     // In a process of its own, since the client library logs from its own threads.

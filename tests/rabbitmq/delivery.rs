@@ -5,31 +5,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use sidework::{Context, Event, ExchangeKind, Publication, QueueType, Route, Settings};
 
-use crate::peer::table;
-use crate::site::{Site, dead_letters, publish, sorted, stuck};
-use crate::support::{Gate, Number, Seen, assert_counts, ms};
+use crate::support::rabbitmq::{Site, publish, stuck, table};
+use crate::support::{Gate, Number, Seen, dead_letters, ms, sorted};
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-#[ignore = "needs RabbitMQ"]
-async fn an_event_arrives_with_its_id_and_time() {
-    let (site, seen) = (Site::new(), Seen::new());
-    let report = |number: Arc<Number>, cx: Context| {
-        (number.0, cx.event_id(), cx.attempt(), cx.published_at())
-    };
-    let host = site.host("shop").subscribe("mail", seen.handler(report)).start().await.unwrap();
-    let before = std::time::SystemTime::now() - ms(1);
-    let id = host.bus().publish(Number(7)).await.unwrap();
-    let after = std::time::SystemTime::now();
-
-    let (number, seen_id, attempt, published_at) = seen.wait_for(1).await[0];
-    assert_eq!((number, seen_id, attempt), (7, id, 1));
-    assert!((before..=after).contains(&published_at));
-    assert!(host.health().is_ready());
-    assert_counts!(host.shutdown().await.deliveries, succeeded: 1);
-    assert_eq!(site.peer().await.inspect(&site.queue("shop", "mail")).await, Some((0, 0)));
-}
-
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn replicas_share_and_services_each_get_a_copy() {
     let (site, gate) = (Site::new(), Gate::default());
@@ -48,7 +27,7 @@ async fn replicas_share_and_services_each_get_a_copy() {
     second.wait_for(1).await;
     gate.open();
     crm.wait_for(200).await;
-    crate::support::until(|| first.count() + second.count() >= 200).await;
+    eventually!(first.count() + second.count() >= 200);
     for host in hosts {
         host.shutdown().await;
     }
@@ -57,7 +36,7 @@ async fn replicas_share_and_services_each_get_a_copy() {
     assert_eq!(sorted(crm.all()), Vec::from_iter(0..200));
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn every_replica_gets_a_copy_in_a_queue_that_ends_with_it() {
     let (site, seen) = (Site::new(), [Seen::new(), Seen::new()]);
@@ -80,7 +59,7 @@ async fn every_replica_gets_a_copy_in_a_queue_that_ends_with_it() {
     publisher.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn events_wait_in_order_for_a_subscriber_that_is_down() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -101,7 +80,7 @@ async fn events_wait_in_order_for_a_subscriber_that_is_down() {
     assert_counts!(host.shutdown().await.deliveries, succeeded: 5000);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn other_events_and_local_subscribers_stay_in_the_process() {
     #[derive(Serialize, Deserialize)]
@@ -128,7 +107,7 @@ async fn other_events_and_local_subscribers_stay_in_the_process() {
     assert_eq!(local.all(), [2]);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn topics_pick_subscribers_and_an_unheard_event_is_kept() {
     let (site, mail, audit) = (Site::new(), Seen::new(), Seen::new());
@@ -153,7 +132,7 @@ async fn topics_pick_subscribers_and_an_unheard_event_is_kept() {
     assert_counts!(host.shutdown().await.deliveries, succeeded: 200);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_route_can_name_its_exchange_and_queues() {
     for (kind, name) in [(ExchangeKind::Direct, "direct"), (ExchangeKind::Fanout, "fanout")] {
@@ -173,7 +152,7 @@ async fn a_route_can_name_its_exchange_and_queues() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[apply(two_thread_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_quorum_queue_delivers_each_event_once() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -190,7 +169,7 @@ async fn a_quorum_queue_delivers_each_event_once() {
     site.peer().await.declare_queue(&site.queue("shop", "mail"), arguments).await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn prefetch_follows_concurrency_and_shutdown_returns_the_unfinished() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -201,7 +180,7 @@ async fn prefetch_follows_concurrency_and_shutdown_returns_the_unfinished() {
     publish(&host, 0..20).await;
     seen.wait_for(3).await;
     peer.has_ready(&queue, 14).await;
-    crate::support::until(|| host.stats().get("mail").unwrap().waiting == 3).await;
+    eventually!(host.stats().get("mail").unwrap().waiting == 3);
 
     let report = host.shutdown().await;
     assert_counts!(report.deliveries, cancelled: 3, never_started: 3);
@@ -216,7 +195,7 @@ async fn prefetch_follows_concurrency_and_shutdown_returns_the_unfinished() {
     host.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_grown_prefetch_shrinks_when_the_handlers_slow_down() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -239,12 +218,12 @@ async fn a_grown_prefetch_shrinks_when_the_handlers_slow_down() {
 
     // Those that run, and a prefetch of twice as many.
     let (peer, queue) = (site.peer().await, site.queue("shop", "mail"));
-    crate::site::eventually("the rest to be free", async || peer.ready(&queue).await >= 1988).await;
+    eventually!(peer.ready(&queue).await >= 1988);
     host.shutdown().await;
     peer.has_ready(&queue, 2000).await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn later_successes_do_not_acknowledge_a_message_that_still_runs() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -262,17 +241,17 @@ async fn later_successes_do_not_acknowledge_a_message_that_still_runs() {
     let builder = site.host_with("shop", |config| config.shutdown.drain_timeout = ms(0));
     let host = builder.subscribe("mail", handler).start().await.unwrap();
     publish(&host, 0..500).await;
-    crate::support::until(|| host.stats().get("mail").unwrap().counts.succeeded == 495).await;
+    eventually!(host.stats().get("mail").unwrap().counts.succeeded == 495);
     host.shutdown().await;
 
     let (peer, queue) = (site.peer().await, site.queue("shop", "mail"));
     peer.has_ready(&queue, 5).await;
     let left = peer.take_all(&queue).await;
     let left = left.iter().map(|each| each.json().as_u64().unwrap());
-    assert_eq!(sorted(left.collect()), [0, 100, 200, 300, 400]);
+    assert_eq!(sorted(left), [0, 100, 200, 300, 400]);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_replica_that_stops_at_once_leaves_no_queue() {
     let (site, everywhere) = (Site::new(), Settings::new().every_replica(true));

@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use sidework::{Event, Filter};
 
 use crate::easynetq::{ERROR_TYPE, properties, their_error};
-use crate::site::{Site, dead_letters};
-use crate::support::Seen;
+use crate::support::rabbitmq::Site;
+use crate::support::{Seen, dead_letters};
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -34,7 +34,7 @@ fn bytes(base64: &str) -> Value {
     json!({"$type": "System.Byte[], System.Private.CoreLib", "$value": base64})
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn collections_that_version_7_wraps_are_read_and_no_number_is_rounded() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -54,7 +54,7 @@ async fn collections_that_version_7_wraps_are_read_and_no_number_is_rounded() {
     host.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_replay_keeps_the_types_of_headers_as_far_as_the_error_message_tells_them() {
     let text = |text: &str| AMQPValue::LongString(text.into());

@@ -7,9 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sidework::{Event, Filter, Publication, Settings};
 
-use crate::peer::{Peer, Taken, table};
-use crate::site::{Site, dead_letters, failing, publish};
-use crate::support::{Number, Seen, assert_counts};
+use crate::support::rabbitmq::{Peer, Site, Taken, failing, publish, table};
+use crate::support::{Number, Seen, dead_letters};
 
 pub(crate) const ERROR_TYPE: &str = "EasyNetQ.SystemMessages.Error, EasyNetQ";
 const GUID: &str = "0f8fad5b-d9cb-469f-a165-70867728950e";
@@ -90,7 +89,7 @@ pub(crate) async fn hosepipe_retry(peer: &Peer, error: &Taken) {
     peer.send("", text("Queue"), properties, text("Message")).await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn they_read_what_we_publish() {
     let site = Site::new();
@@ -113,7 +112,7 @@ async fn they_read_what_we_publish() {
     host.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn we_read_what_they_publish_and_can_take_over_their_queue() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -138,7 +137,7 @@ async fn we_read_what_they_publish_and_can_take_over_their_queue() {
     assert_counts!(host.shutdown().await.deliveries, succeeded: 3);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn they_can_declare_our_queue_and_exchange_as_their_own() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -152,7 +151,7 @@ async fn they_can_declare_our_queue_and_exchange_as_their_own() {
     host.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn hosepipe_replays_our_failure_to_the_subscriber_that_failed() {
     let (site, mail, audit) = (Site::new(), Seen::new(), Seen::new());
@@ -178,7 +177,7 @@ async fn hosepipe_replays_our_failure_to_the_subscriber_that_failed() {
     assert_eq!(audit.all(), [7]);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn we_list_and_replay_their_failures() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -217,7 +216,7 @@ async fn we_list_and_replay_their_failures() {
     host.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn their_headers_survive_a_retry_a_failure_and_our_replay() {
     let (site, seen) = (Site::new(), Seen::new());

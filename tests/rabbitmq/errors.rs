@@ -6,11 +6,10 @@ use amqprs::{BasicProperties, FieldValue};
 use sidework::{ErrorKind, Filter, Settings};
 
 use crate::easynetq::{properties, their_error};
-use crate::peer::table;
-use crate::site::{Site, dead_letters, failing, publish, sorted};
-use crate::support::{Logs, Number, Seen, assert_counts, assert_mentions, fail};
+use crate::support::rabbitmq::{Site, failing, publish, table};
+use crate::support::{Logs, Number, Seen, assert_mentions, dead_letters, fail, sorted};
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_record_replays_to_its_subscriber_alone() {
     let (site, logs) = (Site::new(), Logs::text());
@@ -40,7 +39,7 @@ async fn a_record_replays_to_its_subscriber_alone() {
     other.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn listing_and_replaying_leave_the_messages_of_others_in_their_order() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -79,7 +78,7 @@ async fn listing_and_replaying_leave_the_messages_of_others_in_their_order() {
     assert_eq!(Vec::from_iter(left.into_iter().map(|each| each.body)), theirs);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_listing_that_is_dropped_gives_everything_back() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -101,7 +100,7 @@ async fn a_listing_that_is_dropped_gives_everything_back() {
     host.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_replay_to_a_queue_that_is_gone_fails_and_keeps_the_record() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -123,7 +122,7 @@ async fn a_replay_to_a_queue_that_is_gone_fails_and_keeps_the_record() {
     host.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn an_unheard_event_is_replayed_once_it_has_a_subscriber() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -140,7 +139,7 @@ async fn an_unheard_event_is_replayed_once_it_has_a_subscriber() {
     publisher.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_malformed_message_is_parked_once_with_the_reason() {
     let (site, seen, logs) = (Site::new(), Seen::new(), Logs::text());
@@ -171,7 +170,7 @@ async fn a_malformed_message_is_parked_once_with_the_reason() {
     assert_eq!(peer.ready(&site.errors).await + peer.ready(&site.queue("shop", "mail")).await, 0);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn odd_properties_do_not_keep_a_failure_from_being_parked_and_replayed() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -191,7 +190,7 @@ async fn odd_properties_do_not_keep_a_failure_from_being_parked_and_replayed() {
     host.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_huge_error_is_cut_and_parked_once() {
     let site = Site::new();
@@ -206,7 +205,7 @@ async fn a_huge_error_is_cut_and_parked_once() {
     assert_eq!(site.peer().await.ready(&site.errors).await, 1);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_replay_keeps_other_failures_that_share_its_correlation_id() {
     let (site, seen) = (Site::new(), Seen::new());

@@ -1,6 +1,7 @@
 //! Lost connections, closed channels, deleted topology and a killed process.
 
 use std::collections::BTreeSet;
+use std::error::Error;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,20 +10,20 @@ use futures_util::future::join_all;
 use sidework::{Context, ErrorKind, Handle, Settings};
 
 use crate::easynetq::ERROR_TYPE;
-use crate::site::{SITE_VARIABLE, Site, dead_letters, eventually, failing, publish, sorted, stuck};
+use crate::support::rabbitmq::{SITE_VARIABLE, Site, failing, publish, stuck};
 use crate::support::{
-    Child, Chunk, Gate, Logs, Number, Proxy, Seen, Treatment, assert_counts, assert_mentions,
-    block_on, ms, until,
+    Child, Chunk, Gate, Logs, Number, Proxy, Seen, Treatment, assert_mentions, block_on,
+    dead_letters, ms, sorted,
 };
 
 /// The size, class and method of a `basic.ack` frame. Its delivery tag follows.
 const ACK: &[u8] = &[0, 0, 0, 13, 0, 60, 0, 80];
 
 pub(crate) async fn is_ready(host: &Handle, ready: bool) {
-    eventually(&format!("ready to be {ready}"), async || host.health().is_ready() == ready).await;
+    eventually!(host.health().is_ready() == ready, "ready to be {ready}");
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[apply(two_thread_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_drop_with_confirms_pending_ends_every_call_and_loses_no_success() {
     let (site, muted) = (Site::new(), Arc::new(AtomicBool::new(false)));
@@ -45,7 +46,10 @@ async fn a_drop_with_confirms_pending_ends_every_call_and_loses_no_success() {
         muted.store(false, Ordering::SeqCst);
         proxy.mend();
     });
-    assert!(pending.into_iter().all(|call| call.unwrap_err().kind() == ErrorKind::Store));
+    for error in pending.into_iter().map(Result::unwrap_err) {
+        assert_eq!((error.kind(), error.may_have_been_stored()), (ErrorKind::Store, true));
+        assert!(error.source().unwrap().is::<lapin::Error>(), "{error}");
+    }
 
     // Now with the cut at no particular moment.
     let (racing, ()) = tokio::join!(calls(1001..6000), async {
@@ -60,7 +64,7 @@ async fn a_drop_with_confirms_pending_ends_every_call_and_loses_no_success() {
     host.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn an_outage_shows_in_the_health_and_is_outlasted() {
     let (site, seen, logs) = (Site::new(), Seen::new(), Logs::text());
@@ -70,22 +74,23 @@ async fn an_outage_shows_in_the_health_and_is_outlasted() {
     proxy.cut();
     is_ready(&host, false).await;
     assert_mentions(host.health().problems.join("\n"), &["the broker is out of reach"]);
-    assert_eq!(host.bus().publish(Number(1)).await.unwrap_err().kind(), ErrorKind::Store);
+    let error = host.bus().publish(Number(1)).await.unwrap_err();
+    assert_eq!((error.kind(), error.may_have_been_stored()), (ErrorKind::Store, false));
     assert!(host.bus().dead_letters(1).await.is_err());
     // lapin's own recovery would have given up after 16.
-    until(|| proxy.accepted() > 18).await;
+    eventually!(proxy.accepted() > 18);
 
     proxy.mend();
     is_ready(&host, true).await;
     publish(&host, 2..3).await;
     assert_eq!(seen.wait_for(1).await, [2], "a publish that failed is not sent later");
-    until(|| !logs.lines(&["the broker is back"]).is_empty()).await;
+    eventually!(!logs.lines(&["the broker is back"]).is_empty());
     logs.one(&["ERROR", "the broker is out of reach"]);
     assert!(proxy.accepted() < 60, "it backs off");
     host.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_connection_that_falls_silent_is_given_up() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -100,12 +105,12 @@ async fn a_connection_that_falls_silent_is_given_up() {
     is_ready(&host, false).await;
 
     proxy.mend();
-    eventually("a publish", async || host.bus().publish(Number(2)).await.is_ok()).await;
+    eventually!(host.bus().publish(Number(2)).await.is_ok());
     assert_eq!(seen.wait_for(1).await[0], 2);
     host.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn shutdown_ends_although_the_broker_is_silent() {
     let (site, seen, logs) = (Site::new(), Seen::new(), Logs::text());
@@ -122,7 +127,7 @@ async fn shutdown_ends_although_the_broker_is_silent() {
     site.peer().await.has_ready(&site.queue("shop", "mail"), 5).await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_dropped_host_gives_its_messages_back() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -137,7 +142,7 @@ async fn a_dropped_host_gives_its_messages_back() {
     peer.has_consumers(&queue, 0).await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn handlers_that_outlive_their_connection_acknowledge_nothing() {
     let (site, seen, gate) = (Site::new(), Seen::new(), Gate::default());
@@ -160,12 +165,12 @@ async fn handlers_that_outlive_their_connection_acknowledge_nothing() {
     // The second runs have the delivery tags that the first runs had.
     seen.wait_for(10).await;
     gate.open();
-    until(|| host.stats().get("mail").unwrap().running == 5).await;
+    eventually!(host.stats().get("mail").unwrap().running == 5);
     assert_counts!(host.shutdown().await.deliveries, succeeded: 5, cancelled: 5);
     site.peer().await.has_ready(&site.queue("shop", "mail"), 5).await;
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[apply(two_thread_test)]
 #[ignore = "needs RabbitMQ"]
 async fn repeated_cuts_lose_no_event_retry_or_failure() {
     let (site, done) = (Site::new(), Seen::new());
@@ -195,18 +200,20 @@ async fn repeated_cuts_lose_no_event_retry_or_failure() {
     };
     tokio::join!(publish(&other, 0..2000), cuts);
 
-    eventually("every event to succeed or be parked", async || {
-        let parked = other.bus().dead_letters(usize::MAX).await.unwrap();
-        let parked = parked.into_iter().map(|record| record.payload.unwrap().parse().unwrap());
-        BTreeSet::from_iter(done.all().into_iter().chain(parked)).len() == 2000
-    })
-    .await;
+    // Every fifth succeeds only if it is retried, and every fiftieth not even then.
+    let (hopeless, others): (BTreeSet<_>, _) = (0..2000).partition(|n| n % 50 == 0);
+    let parked = async || {
+        let records = other.bus().dead_letters(usize::MAX).await.unwrap();
+        assert!(records.iter().all(|record| record.attempts == 2), "{records:?}");
+        BTreeSet::from_iter(records.into_iter().map(|it| it.payload.unwrap().parse().unwrap()))
+    };
+    eventually!(parked().await == hopeless && BTreeSet::from_iter(done.all()) == others);
     site.peer().await.has_consumers(&site.queue("shop", "mail"), 1).await;
     host.shutdown().await;
     other.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_channel_that_the_broker_closes_comes_back_on_the_same_connection() {
     let (site, seen, logs) = (Site::new(), Seen::new(), Logs::text());
@@ -233,7 +240,7 @@ async fn a_channel_that_the_broker_closes_comes_back_on_the_same_connection() {
     host.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn deleted_queues_are_declared_again() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -254,7 +261,7 @@ async fn deleted_queues_are_declared_again() {
     assert_eq!(seen.all(), [1, 1, 2, 2]);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_deleted_exchange_comes_back_and_no_accepted_event_vanishes() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -263,23 +270,26 @@ async fn a_deleted_exchange_comes_back_and_no_accepted_event_vanishes() {
     site.peer().await.delete_exchange(&site.type_name).await;
 
     // The broker closes the channel of the first try. Until the binding is back, the event is parked.
-    eventually("a publish", async || host.bus().publish(Number(2)).await.is_ok()).await;
-    eventually("the binding", async || {
+    eventually!(host.bus().publish(Number(2)).await.is_ok());
+    eventually!({
         host.bus().replay(&sidework::Filter::all()).await.unwrap();
         seen.count() == 2
-    })
-    .await;
+    });
     host.shutdown().await;
     assert_eq!(sorted(seen.all()), [1, 2]);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_consumer_that_the_broker_refuses_shows_in_the_health() {
     let (site, seen, logs) = (Site::new(), Seen::new(), Logs::text());
     let (peer, queue) = (site.peer().await, site.queue("shop", "mail"));
     // Only a classic queue takes an exclusive consumer.
-    peer.declare_queue(&queue, crate::peer::table([("x-queue-type", "classic".into())])).await;
+    peer.declare_queue(
+        &queue,
+        crate::support::rabbitmq::table([("x-queue-type", "classic".into())]),
+    )
+    .await;
     peer.consume_exclusively(&queue).await;
     let refusals = Seen::new();
     let noted = refusals.clone();
@@ -301,7 +311,7 @@ async fn a_consumer_that_the_broker_refuses_shows_in_the_health() {
     host.shutdown().await;
 }
 
-#[test]
+#[apply(sync_test)]
 #[ignore = "needs RabbitMQ"]
 fn a_process_killed_between_a_failure_and_its_ack_loses_nothing() {
     const URL: &str = "TEST_PROXY_URL";
@@ -331,7 +341,7 @@ fn a_process_killed_between_a_failure_and_its_ack_loses_nothing() {
             let (peer, queue) = (site.peer().await, site.queue("shop", "mail"));
             peer.has_consumers(&queue, 1).await;
             peer.send("", &queue, crate::easynetq::properties(&site.type_name), "7").await;
-            eventually("its last words", async || said.is_open()).await;
+            eventually!(said.is_open());
             drop(child);
             proxy.cut();
 
@@ -341,7 +351,7 @@ fn a_process_killed_between_a_failure_and_its_ack_loses_nothing() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[apply(two_thread_test)]
 #[ignore = "needs RabbitMQ"]
 async fn the_start_waits_for_a_late_broker_and_then_names_it() {
     let site = Site::new();
@@ -352,7 +362,7 @@ async fn the_start_waits_for_a_late_broker_and_then_names_it() {
 
     let tries = proxy.accepted();
     let come_up = async {
-        until(|| proxy.accepted() > tries + 5).await;
+        eventually!(proxy.accepted() > tries + 5);
         proxy.mend();
     };
     let (host, ()) = tokio::join!(site.behind(&proxy, |_| ()).start(), come_up);

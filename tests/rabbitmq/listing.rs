@@ -5,9 +5,8 @@ use futures_util::future::join_all;
 use sidework::{Filter, Handle, QueueType};
 
 use crate::easynetq::{hosepipe_retry, properties, their_error};
-use crate::peer::table;
-use crate::site::{Site, dead_letters, failing, publish};
-use crate::support::{Number, Seen, assert_mentions};
+use crate::support::rabbitmq::{Site, failing, publish, table};
+use crate::support::{Number, Seen, assert_mentions, dead_letters};
 
 /// More often than a quorum queue lets a message be returned.
 pub(crate) async fn lists_again_and_again(host: &Handle, count: usize) {
@@ -28,7 +27,7 @@ async fn add_theirs(site: &Site, numbers: std::ops::Range<u32>) {
     peer.has_ready(&site.errors, end).await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_queue_that_sidework_declared_can_always_be_listed() {
     for queue_type in [QueueType::Classic, QueueType::Quorum] {
@@ -42,7 +41,7 @@ async fn a_queue_that_sidework_declared_can_always_be_listed() {
     }
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_quorum_queue_with_the_brokers_limit_keeps_its_messages_and_their_order() {
     let site = Site::new();
@@ -72,7 +71,7 @@ async fn a_quorum_queue_with_the_brokers_limit_keeps_its_messages_and_their_orde
     host.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_queue_that_listing_could_harm_takes_failures_and_is_counted_but_not_read() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -89,7 +88,7 @@ async fn a_queue_that_listing_could_harm_takes_failures_and_is_counted_but_not_r
     // In this queue, one return would drop a message.
     #[cfg(all(feature = "admin", feature = "postgres", feature = "sqlite"))]
     {
-        use crate::shop::{TOKEN, http, serve};
+        use crate::support::shop::{TOKEN, http, serve};
         let (url, _server) = serve(sidework::admin::with_token(host.clone(), TOKEN).unwrap()).await;
         let scrape = move || {
             http(
@@ -106,7 +105,7 @@ async fn a_queue_that_listing_could_harm_takes_failures_and_is_counted_but_not_r
     host.shutdown().await;
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[apply(two_thread_test)]
 #[ignore = "needs RabbitMQ"]
 async fn services_that_look_at_once_each_get_the_whole_answer() {
     let site = Site::new();
@@ -125,7 +124,7 @@ async fn services_that_look_at_once_each_get_the_whole_answer() {
     join_all(hosts.iter().map(look)).await;
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[apply(two_thread_test)]
 #[ignore = "needs RabbitMQ"]
 async fn the_newest_of_many_is_found_and_a_selection_takes_one_pass() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -148,7 +147,7 @@ async fn the_newest_of_many_is_found_and_a_selection_takes_one_pass() {
     host.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_cursor_stands_for_one_of_several_that_are_the_same() {
     let site = Site::new();
@@ -164,7 +163,7 @@ async fn a_cursor_stands_for_one_of_several_that_are_the_same() {
     host.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn hosepipe_can_retry_an_event_that_had_no_subscriber() {
     let (site, seen) = (Site::new(), Seen::new());

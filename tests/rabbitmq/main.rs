@@ -1,8 +1,9 @@
 //! Events through RabbitMQ. Most of these need the broker that `SIDEWORK_TEST_AMQP_URL` names.
 
-#[cfg(all(feature = "admin", feature = "postgres", feature = "sqlite"))]
-#[path = "../support/shop.rs"]
-mod shop;
+#[macro_use]
+extern crate macro_rules_attribute;
+
+#[macro_use]
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -20,8 +21,6 @@ mod node;
 mod nodes;
 #[cfg(feature = "sqlite")]
 mod outbox;
-mod peer;
 mod permissions;
 mod refusals;
-mod site;
 mod upgrades;

@@ -12,8 +12,10 @@ use sidework::{Config, Context, ErrorKind, Filter, Publication, RabbitMqConfig};
 use crate::easynetq::{hosepipe_retry, properties, their_error};
 use crate::faults::is_ready;
 use crate::nodes::{Nodes, Version};
-use crate::site::{SITE_VARIABLE, Site, dead_letters, eventually, failing, publish, sorted};
-use crate::support::{Child, Gate, Number, Seen, assert_mentions, block_on, fail, ms};
+use crate::support::rabbitmq::{SITE_VARIABLE, Site, failing, publish};
+use crate::support::{
+    Child, Gate, Number, Seen, assert_mentions, block_on, dead_letters, fail, ms, sorted,
+};
 use crate::{listing, permissions};
 
 const NODE_URL: &str = "TEST_NODE_URL";
@@ -44,13 +46,13 @@ impl Nodes {
     }
 }
 
-#[test]
+#[apply(long_test)]
 #[ignore = "needs RabbitMQ's programs and openssl"]
 fn on_a_node_of_the_systems_version() {
     on_a_node_of_its_own(Version::System);
 }
 
-#[test]
+#[apply(long_test)]
 #[ignore = "needs micromamba and openssl"]
 fn on_a_node_of_version_4() {
     on_a_node_of_its_own(Version::CondaForge);
@@ -197,7 +199,7 @@ async fn a_handler_that_outlasts_the_consumer_timeout_is_given_up(node: &Nodes) 
     let settings = sidework::Settings::new().concurrency(1);
     let host = site.host("shop").subscribe_with("mail", settings, handler).start().await.unwrap();
     publish(&host, 0..3).await;
-    eventually("the others", async || seen.all().contains(&2)).await;
+    eventually!(seen.all().contains(&2));
     let record = dead_letters(&host, 1).await.remove(0);
     assert_eq!(record.payload.as_deref(), Some("0"));
     assert_mentions(record.error, &["consumer timeout"]);
@@ -250,7 +252,7 @@ async fn an_alarm_stops_publishers_but_neither_consumers_nor_shutdown(node: &Nod
     node.set_memory_alarm(false);
     is_ready(&host, true).await;
     publish(&host, 101..102).await;
-    eventually("the new event", async || seen.all().contains(&101)).await;
+    eventually!(seen.all().contains(&101));
     host.shutdown().await;
 }
 
@@ -272,7 +274,7 @@ async fn everything_comes_back_after_an_empty_restart(node: &Nodes) {
     assert_eq!(seen.all(), [1, 1, 2, 2]);
     assert_eq!(site.peer().await.inspect(&site.queue("shop", "mail")).await, Some((0, 1)));
     let tool = site.unrouted("shop", |_| ()).start().await.unwrap();
-    eventually("the registry", async || tool.backlogs().await.unwrap().len() == 1).await;
+    eventually!(tool.backlogs().await.unwrap().len() == 1);
     tool.shutdown().await;
     host.shutdown().await;
 }

@@ -8,8 +8,8 @@ use sqlx::{Connection, SqliteConnection};
 use tempfile::TempDir;
 
 use crate::faults::is_ready;
-use crate::site::{Site, dead_letters, eventually, sorted};
-use crate::support::{Number, Proxy, Seen, assert_mentions, ms, secs, until};
+use crate::support::rabbitmq::Site;
+use crate::support::{Number, Proxy, Seen, assert_mentions, dead_letters, ms, secs, sorted};
 
 struct Database(TempDir);
 
@@ -28,18 +28,18 @@ impl Database {
     }
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn only_an_event_committed_in_sqlite_reaches_the_broker() {
     let database = Database::new();
     commit_and_roll_back(|config| database.set(config), database.connect()).await;
 }
 
-#[cfg(all(feature = "admin", feature = "postgres"))]
-#[tokio::test]
+#[cfg(all(unix, feature = "postgres"))]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ and PostgreSQL"]
 async fn only_an_event_committed_in_postgres_reaches_the_broker() {
-    let database = crate::shop::Backend::postgres().await;
+    let database = crate::support::Backend::new(crate::support::Kind::Postgres);
     let store = &database.config.store;
     let connect = async { sqlx::PgConnection::connect(store.url.as_ref().unwrap()).await.unwrap() };
     commit_and_roll_back(|config| config.store = store.clone(), connect).await;
@@ -76,7 +76,7 @@ async fn commit_and_roll_back<C: Connection>(
     assert_eq!(seen.all(), [(2, id)]);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn committed_events_outlast_an_outage_and_a_restart() {
     for restarts in [false, true] {
@@ -101,7 +101,7 @@ async fn committed_events_outlast_an_outage_and_a_restart() {
         }
         transaction.commit().await.unwrap();
         let relay = format!("sidework.outbox.{}", site.service("shop"));
-        until(|| shop.stats().get(&relay).unwrap().retries > 0).await;
+        eventually!(shop.stats().get(&relay).unwrap().retries > 0);
 
         if restarts {
             shop.shutdown().await;
@@ -109,12 +109,11 @@ async fn committed_events_outlast_an_outage_and_a_restart() {
             shop = start().await.unwrap();
         }
         proxy.mend();
-        eventually("every event", async || {
+        eventually!({
             let mut numbers = sorted(seen.all());
             numbers.dedup();
             numbers == Vec::from_iter(0..300)
-        })
-        .await;
+        });
         assert_eq!(shop.bus().dead_letters(1).await.unwrap(), []);
         shop.shutdown().await;
         crm.shutdown().await;
@@ -122,7 +121,7 @@ async fn committed_events_outlast_an_outage_and_a_restart() {
 }
 
 /// Rows outlive a release, so this may only ever gain members.
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn the_stored_envelope_keeps_its_form() {
     let (site, database) = (Site::new(), Database::new());

@@ -3,8 +3,8 @@
 use sidework::{Builder, RabbitMqConfig};
 
 use crate::nodes::Nodes;
-use crate::site::{Site, dead_letters, eventually, failing, publish};
-use crate::support::{Seen, assert_mentions};
+use crate::support::rabbitmq::{Site, failing, publish};
+use crate::support::{Seen, assert_mentions, dead_letters};
 
 const PERMISSIONS: [&str; 3] = ["configure", "write", "read"];
 
@@ -61,7 +61,7 @@ pub(crate) async fn one_that_is_taken_away_shows_in_the_health(node: &Nodes) {
     let host = mailer(&site, &seen).start().await.unwrap();
     grant(node, &site, ["", "wait", ""]);
     publish(&host, 7..8).await;
-    eventually("a problem", async || !host.health().is_ready()).await;
+    eventually!(!host.health().is_ready());
     assert_mentions(host.health().problems.join("\n"), &["retry", "ACCESS_REFUSED", "wait"]);
 
     grant(node, &site, [""; 3]);

@@ -6,8 +6,7 @@ use sidework::{
     Builder, Config, Error, ErrorKind, ExchangeKind, QueueType, Retry, Route, Settings,
 };
 
-use crate::peer::table;
-use crate::site::Site;
+use crate::support::rabbitmq::{Site, table};
 use crate::support::{Number, assert_mentions, configured, ms, secs};
 
 /// Takes connections, and never answers.
@@ -37,7 +36,7 @@ async fn refusal(builder: Builder, route: impl Into<Route>, settings: Settings) 
     error
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn a_control_that_the_broker_cannot_honour_is_refused_by_name() {
     let (broker, new) = (Silent::new(), Settings::new);
     let fanout = Route::new("Number").exchange("numbers", ExchangeKind::Fanout);
@@ -59,7 +58,7 @@ async fn a_control_that_the_broker_cannot_honour_is_refused_by_name() {
     assert_mentions(error, &["subscribers.mail.topics", "fanout"]);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn a_name_that_amqp_cannot_carry_is_refused() {
     let (broker, long) = (Silent::new(), "é".repeat(128));
     let exchange = |name: &str| Route::new("Number").exchange(name, ExchangeKind::Topic);
@@ -77,7 +76,7 @@ async fn a_name_that_amqp_cannot_carry_is_refused() {
     }
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn a_wrong_setting_names_its_key() {
     type Change = fn(&mut sidework::RabbitMqConfig);
     let changes: [(Change, &str); 11] = [
@@ -106,7 +105,7 @@ async fn a_wrong_setting_names_its_key() {
     }
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn an_event_has_one_route_and_broker_keys_need_one() {
     let broker = Silent::new();
     let twice = broker.host(|_| ()).rabbitmq::<Number>("Other");
@@ -118,7 +117,7 @@ async fn an_event_has_one_route_and_broker_keys_need_one() {
     assert_mentions(unrouted.start().await.unwrap_err(), &["every_replica", "not on RabbitMQ"]);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn a_broker_that_does_not_answer_fails_the_start() {
     let broker = Silent::new();
     let builder = broker.host(|config| config.rabbitmq.timeout = ms(100));
@@ -127,7 +126,7 @@ async fn a_broker_that_does_not_answer_fails_the_start() {
     assert_mentions(error, &["RabbitMQ", "rabbitmq.timeout"]);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn a_queue_that_was_declared_otherwise_fails_the_start() {
     let site = Site::new();
@@ -140,7 +139,7 @@ async fn a_queue_that_was_declared_otherwise_fails_the_start() {
     assert_mentions(error, &[&queue, "x-max-length"]);
 }
 
-#[tokio::test]
+#[apply(async_test)]
 async fn every_host_of_a_list_is_tried_and_named() {
     let nodes = [(); 3].map(|()| Silent::new());
     let [a, b, c] = nodes.each_ref().map(|node| node.0.local_addr().unwrap().to_string());

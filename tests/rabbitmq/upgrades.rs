@@ -5,11 +5,10 @@ use serde_json::json;
 use sidework::{Filter, Publication, Settings};
 
 use crate::easynetq::{ERROR_TYPE, properties};
-use crate::peer::table;
-use crate::site::{Site, dead_letters, eventually, sorted};
-use crate::support::{Number, Seen};
+use crate::support::rabbitmq::{Site, table};
+use crate::support::{Number, Seen, dead_letters, sorted};
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn the_queues_and_messages_of_0_1_0_keep_working() {
     let (site, mail, audit) = (Site::new(), Seen::new(), Seen::new());
@@ -79,7 +78,7 @@ async fn the_queues_and_messages_of_0_1_0_keep_working() {
     tool.shutdown().await;
 }
 
-#[tokio::test]
+#[apply(async_test)]
 #[ignore = "needs RabbitMQ"]
 async fn bindings_follow_the_topics_of_the_newest_build() {
     let (site, seen) = (Site::new(), Seen::new());
@@ -102,7 +101,7 @@ async fn bindings_follow_the_topics_of_the_newest_build() {
 
     // As a process of the older build does, for as long as it runs.
     peer.bind(&queue, &site.type_name, "us.*").await;
-    eventually("the binding to go again", async || !reaches_queue(&host, "us.ny").await).await;
+    eventually!(!reaches_queue(&host, "us.ny").await);
     peer.bind(&queue, &site.type_name, "us.*").await;
     host.retire("mail").await.unwrap();
     assert!(!reaches_queue(&host, "eu.de").await && !reaches_queue(&host, "us.ny").await);

@@ -3,11 +3,11 @@
 use sidework::{Builder, ErrorKind};
 use sqlx::{ConnectOptions, PgPool};
 
-use crate::harness::{Proxy, Role, Store, Worker};
-use crate::support::{Number, Seen, assert_mentions, configured, ms, secs};
+use crate::support::sql::{PostgresProxy, Role, Worker};
+use crate::support::{Backend, Number, Seen, assert_mentions, configured, ms, secs};
 
 suite! {
-    durable: [white_space_around_a_url_is_ignored],
+    sql: [white_space_around_a_url_is_ignored],
     file: [a_file_whose_name_ends_in_a_line_break_is_not_passed_over],
     server: [
         a_search_path_that_leads_to_another_store_is_refused,
@@ -22,7 +22,7 @@ pub(crate) fn at(url: impl ToString) -> Builder {
     configured(|config| config.store.url = Some(url.to_string()))
 }
 
-async fn white_space_around_a_url_is_ignored(store: &Store) {
+async fn white_space_around_a_url_is_ignored(store: &Backend) {
     let seen = Seen::new();
     let _host = store.builder().subscribe("a", seen.numbers()).start().await.unwrap();
     let spaced = at(format!(" {}\r\n", store.url())).start().await.unwrap();
@@ -30,13 +30,13 @@ async fn white_space_around_a_url_is_ignored(store: &Store) {
     seen.wait_for(1).await;
 }
 
-async fn a_file_whose_name_ends_in_a_line_break_is_not_passed_over(store: &Store) {
+async fn a_file_whose_name_ends_in_a_line_break_is_not_passed_over(store: &Backend) {
     std::fs::write(store.folder.path().join("store.db\n"), "").unwrap();
     let error = at(format!("{}\n", store.url())).start().await.unwrap_err();
     assert_mentions(error, &["white space", "rename"]);
 }
 
-async fn a_search_path_that_leads_to_another_store_is_refused(store: &Store) {
+async fn a_search_path_that_leads_to_another_store_is_refused(store: &Backend) {
     let (public, staging) = (Seen::new(), Seen::new());
     let _first = store.builder().subscribe("a", public.numbers()).start().await.unwrap();
     store.sql().await.run("CREATE SCHEMA staging").await;
@@ -61,22 +61,22 @@ async fn a_search_path_that_leads_to_another_store_is_refused(store: &Store) {
     assert_eq!((public.count(), store.rows("public.sidework_deliveries").await), (0, 0));
 }
 
-async fn a_schema_parameter_must_name_the_schema_in_use(store: &Store) {
+async fn a_schema_parameter_must_name_the_schema_in_use(store: &Backend) {
     let error = at(format!("{}&schema=jobs", store.url())).start().await.unwrap_err();
     assert_mentions(error, &["`schema`", "\"jobs\"", "\"public\""]);
     assert_eq!(store.rows("pg_tables WHERE tablename LIKE 'sidework%'").await, 0);
     at(format!("{}&schema=public", store.url())).start().await.unwrap().shutdown().await;
 }
 
-async fn an_ignored_parameter_is_logged_without_its_value(store: &Store) {
+async fn an_ignored_parameter_is_logged_without_its_value(store: &Backend) {
     let url = format!("{}&sslpassword=hunter2&connect_timeout=4242", store.url());
     let log = Worker::start(Role { url, ..store.role("worker") }).await.stop();
     assert_mentions(&log, &["\"sslpassword\" is ignored", "\"connect_timeout\" is ignored"]);
     assert!(!log.contains("hunter2") && !log.contains("=4242"), "{log}");
 }
 
-async fn the_start_waits_for_a_late_server_and_then_names_it(store: &Store) {
-    let proxy = Proxy::start(store).await;
+async fn the_start_waits_for_a_late_server_and_then_names_it(store: &Backend) {
+    let proxy = PostgresProxy::start(store).await;
     proxy.cut();
     let error = proxy.builder(|config| config.store.timeout = ms(700)).start().await.unwrap_err();
     assert_mentions(error, &[&format!("PostgreSQL at 127.0.0.1:{}", proxy.port)]);
@@ -93,7 +93,7 @@ async fn the_start_waits_for_a_late_server_and_then_names_it(store: &Store) {
     assert!(by_url.unwrap().health().is_ready() && by_pool.unwrap().health().is_ready());
 }
 
-async fn the_view_sends_no_notification(store: &Store) {
+async fn the_view_sends_no_notification(store: &Backend) {
     store.web().await.shutdown().await;
     let mut listener = sqlx::postgres::PgListener::connect(store.url()).await.unwrap();
     listener.listen("sidework").await.unwrap();

@@ -7,11 +7,11 @@ use std::time::Instant;
 
 use sidework::{Filter, Publication};
 
-use crate::harness::{Act, Role, SHORT_LEASE, Store, Task, Worker, backlog, letters, sorted};
-use crate::support::{assert_mentions, ms, secs};
+use crate::support::sql::{Act, Role, SHORT_LEASE, Task, Worker};
+use crate::support::{Backend, assert_mentions, backlog, dead_letters, ms, secs, sorted};
 
 suite! {
-    durable: [
+    sql: [
         kill_9_loses_no_acknowledged_event,
         a_crash_is_no_attempt_and_keeps_the_key,
         a_handler_that_aborts_is_given_up_alone,
@@ -20,7 +20,7 @@ suite! {
     server: [by_default_a_dead_process_is_replaced_within_15_seconds],
 }
 
-async fn kill_9_loses_no_acknowledged_event(store: &Store) {
+async fn kill_9_loses_no_acknowledged_event(store: &Backend) {
     let mut rng = fastrand::Rng::with_seed(1);
     for round in 0..8 {
         let publishes = Some((round << 32..u64::MAX, Act::Sleep(ms(2)), None));
@@ -36,7 +36,7 @@ async fn kill_9_loses_no_acknowledged_event(store: &Store) {
     assert_eq!(lost, [0_u64; 0]);
 }
 
-async fn a_crash_is_no_attempt_and_keeps_the_key(store: &Store) {
+async fn a_crash_is_no_attempt_and_keeps_the_key(store: &Backend) {
     let web = store.web().await;
     let tasks = [Task(0, Act::Hold), Task(1, Act::Pass)];
     web.bus().publish_all(tasks.map(|task| Publication::new(task).key("k"))).await.unwrap();
@@ -52,7 +52,7 @@ async fn a_crash_is_no_attempt_and_keeps_the_key(store: &Store) {
     );
 }
 
-async fn a_handler_that_aborts_is_given_up_alone(store: &Store) {
+async fn a_handler_that_aborts_is_given_up_alone(store: &Backend) {
     const SIGABRT: i32 = 6;
     let web = store.web().await;
     let act = |n| if n == 2 { Act::Abort } else { Act::Sleep(ms(30)) };
@@ -64,7 +64,7 @@ async fn a_handler_that_aborts_is_given_up_alone(store: &Store) {
     let last = Worker::start(store.role("last")).await;
     store.drained().await;
     last.stop();
-    let letter = letters(&web, 1).await.remove(0);
+    let letter = dead_letters(&web, 1).await.remove(0);
     assert_mentions(letter, &["crashed 5 times", "Abort"]);
     assert_eq!(store.numbers("start").iter().filter(|&&number| number == 2).count(), 5);
     assert_eq!(BTreeSet::from_iter(store.numbers("done")), [0, 1, 3, 4].into());
@@ -72,7 +72,7 @@ async fn a_handler_that_aborts_is_given_up_alone(store: &Store) {
     assert_eq!(backlog(&web, "work").await.waiting, 1);
 }
 
-async fn a_full_disk_fails_publish_and_harms_nothing(store: &Store) {
+async fn a_full_disk_fails_publish_and_harms_nothing(store: &Backend) {
     let publishes = Some((0..1000, Act::Carry("x".repeat(50_000)), None));
     let web = Worker::start(Role { consumes: false, publishes, ..store.role("web") }).await;
     let pid = store.numbers("ready")[0].to_string();
@@ -95,7 +95,7 @@ async fn a_full_disk_fails_publish_and_harms_nothing(store: &Store) {
     assert_eq!(sorted(store.numbers("done")), Vec::from_iter(0..refusal.number));
 }
 
-async fn by_default_a_dead_process_is_replaced_within_15_seconds(store: &Store) {
+async fn by_default_a_dead_process_is_replaced_within_15_seconds(store: &Backend) {
     store.web().await.bus().publish(Task(0, Act::Hold)).await.unwrap();
     let first = Worker::start(store.role("first")).await;
     store.noted("start", 1).await;

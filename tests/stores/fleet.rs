@@ -6,11 +6,11 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use sidework::{ErrorKind, Filter, Publication};
 
-use crate::harness::{Act, Kind, Role, Store, Task, Worker, backlog, letters, sorted};
-use crate::support::{Number, Seen, ms, secs};
+use crate::support::sql::{Act, Role, Task, Worker};
+use crate::support::{Backend, Kind, Number, Seen, backlog, dead_letters, ms, secs, sorted};
 
 suite! {
-    durable: [
+    sql: [
         ten_processes_start_at_once_on_an_empty_database,
         four_processes_publish_and_run_nothing_twice,
         slow_work_is_shared_and_rate_limits_are_per_process,
@@ -31,14 +31,14 @@ async fn crew(count: usize, role: impl Fn(usize) -> Role) -> Vec<Worker> {
     workers
 }
 
-async fn ten_processes_start_at_once_on_an_empty_database(store: &Store) {
+async fn ten_processes_start_at_once_on_an_empty_database(store: &Backend) {
     let workers = crew(10, |index| store.role(index)).await;
     let backlogs = store.client().await.backlogs().await.unwrap();
     assert_eq!((backlogs.len(), backlogs[0].processes), (1, 10));
     workers.into_iter().for_each(|worker| drop(worker.stop()));
 }
 
-async fn four_processes_publish_and_run_nothing_twice(store: &Store) {
+async fn four_processes_publish_and_run_nothing_twice(store: &Backend) {
     let numbers = |index: usize| index as u64 * 150..(index as u64 + 1) * 150;
     let role =
         |index| Role { publishes: Some((numbers(index), Act::Pass, None)), ..store.role(index) };
@@ -52,7 +52,7 @@ async fn four_processes_publish_and_run_nothing_twice(store: &Store) {
     assert_eq!(sorted(store.numbers("start")), Vec::from_iter(0..600));
 }
 
-async fn slow_work_is_shared_and_rate_limits_are_per_process(store: &Store) {
+async fn slow_work_is_shared_and_rate_limits_are_per_process(store: &Backend) {
     let web = store.web().await;
     web.bus().publish_all((0..100).map(|n| Task(n, Act::Hold))).await.unwrap();
     let _workers =
@@ -62,7 +62,7 @@ async fn slow_work_is_shared_and_rate_limits_are_per_process(store: &Store) {
     assert_eq!(backlog(&web, "work").await.claimed, 9);
 }
 
-async fn a_key_keeps_its_order_across_processes(store: &Store) {
+async fn a_key_keeps_its_order_across_processes(store: &Backend) {
     let _workers = crew(3, |index| Role { attempts: 2, concurrency: 1, ..store.role(index) }).await;
     let act = |n| if n % 7 == 0 { Act::FailFirst } else { Act::Sleep(ms(2)) };
     let tasks = (0..100).map(|n| Publication::new(Task(n, act(n))).key((n % 5).to_string()));
@@ -77,7 +77,7 @@ async fn a_key_keeps_its_order_across_processes(store: &Store) {
     assert_eq!(sorted(store.numbers("done")), Vec::from_iter(0..100));
 }
 
-async fn one_of_many_publishers_gets_a_unique_key(store: &Store) {
+async fn one_of_many_publishers_gets_a_unique_key(store: &Backend) {
     let hosts = [store.web().await, store.web().await, store.web().await];
     // Each takes the keys in an order of its own.
     let publishes = hosts.iter().zip(0..).map(|(host, seed)| async move {
@@ -90,7 +90,7 @@ async fn one_of_many_publishers_gets_a_unique_key(store: &Store) {
     assert_eq!(backlog(&hosts[0], "work").await.waiting, 60);
 }
 
-async fn a_pause_reaches_every_process(store: &Store) {
+async fn a_pause_reaches_every_process(store: &Backend) {
     let _workers = crew(2, |index| Role { rate: Some(1), ..store.role(index) }).await;
     let operator = store.client().await;
     operator.bus().publish_all((0..50).map(|n| Task(n, Act::Pass))).await.unwrap();
@@ -105,7 +105,7 @@ async fn a_pause_reaches_every_process(store: &Store) {
     store.noted("done", 3).await;
 }
 
-async fn an_old_build_reaches_a_new_subscriber_and_leaves_it_alone(store: &Store) {
+async fn an_old_build_reaches_a_new_subscriber_and_leaves_it_alone(store: &Backend) {
     let (mail, audit) = (Seen::new(), Seen::new());
     let old_build = || store.builder().subscribe("mail", mail.numbers());
     let new_build = || old_build().subscribe("audit", audit.numbers());
@@ -124,17 +124,17 @@ async fn an_old_build_reaches_a_new_subscriber_and_leaves_it_alone(store: &Store
     assert_eq!(sorted(audit.wait_for(2).await), [1, 2]);
 }
 
-async fn a_subscriber_is_retired_only_on_request(store: &Store) {
+async fn a_subscriber_is_retired_only_on_request(store: &Backend) {
     let task = |number| Publication::new(Task(number, Act::Pass));
     let web = store.web().await;
     let tasks = [task(0), task(1).key("k"), task(2).key("k"), task(3).delay(secs(3600))];
     web.bus().publish_all(tasks).await.unwrap();
     assert_eq!(web.retire("nobody").await.unwrap_err().kind(), ErrorKind::NotFound);
     assert_eq!(web.retire("work").await.unwrap(), 4);
-    assert!(letters(&web, 4).await.iter().all(|letter| letter.error.contains("retired")));
+    assert!(dead_letters(&web, 4).await.iter().all(|letter| letter.error.contains("retired")));
     assert_eq!(web.backlogs().await.unwrap(), []);
     web.bus().publish(task(4)).await.unwrap();
-    assert_eq!(letters(&web, 5).await[0].subscriber, None);
+    assert_eq!(dead_letters(&web, 5).await[0].subscriber, None);
     assert_eq!(web.bus().replay(&Filter::all()).await.unwrap().skipped, 5);
 
     let _worker = Worker::start(store.role("back")).await;
@@ -144,7 +144,7 @@ async fn a_subscriber_is_retired_only_on_request(store: &Store) {
     assert_eq!(backlog(&web, "work").await.deferred, 1, "the delayed one keeps its time");
 }
 
-async fn retiring_a_running_subscriber_loses_and_strands_nothing(store: &Store) {
+async fn retiring_a_running_subscriber_loses_and_strands_nothing(store: &Backend) {
     let seen = Seen::new();
     let report = seen.handler(|number: Arc<Number>, _| number.0);
     let host = store.builder().subscribe("a", report).start().await.unwrap();
@@ -154,7 +154,7 @@ async fn retiring_a_running_subscriber_loses_and_strands_nothing(store: &Store) 
     host.bus().publish_all(events).await.unwrap();
     let buried = operator.retire("a").await.unwrap();
     store.drained().await;
-    let letters = letters(&host, buried as usize).await;
+    let letters = dead_letters(&host, buried as usize).await;
     let dead = letters.iter().map(|letter| letter.payload.as_ref().unwrap().parse().unwrap());
     let ended = Vec::from_iter(dead.chain(seen.all()));
     assert_eq!((ended.len(), BTreeSet::from_iter(ended).len()), (count as usize, count as usize));

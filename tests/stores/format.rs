@@ -5,11 +5,13 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use sidework::{ErrorKind, Filter, Schedule, Settings};
 
-use crate::harness::{Kind, Store, backlog, letters, retrying, sorted};
-use crate::support::{Number, Seen, assert_mentions, configured, ms, secs};
+use crate::support::{
+    Backend, Kind, Number, Seen, assert_mentions, backlog, configured, dead_letters, ms, retrying,
+    secs, sorted,
+};
 
 suite! {
-    durable: [
+    sql: [
         the_fixture_of_format_1_opens_and_drains,
         a_new_store_has_the_schema_of_a_migrated_one,
         a_newer_format_is_refused_and_untouched,
@@ -22,7 +24,7 @@ suite! {
     file: [a_url_names_a_file],
 }
 
-async fn load_fixture(store: &Store) {
+async fn load_fixture(store: &Backend) {
     let dump = match store.kind {
         Kind::Postgres => include_str!("fixtures/postgres-1.sql"),
         _ => include_str!("fixtures/sqlite-1.sql"),
@@ -30,7 +32,7 @@ async fn load_fixture(store: &Store) {
     store.sql().await.run(dump).await;
 }
 
-async fn schema(store: &Store) -> Vec<String> {
+async fn schema(store: &Backend) -> Vec<String> {
     let query = match store.kind {
         Kind::Postgres => {
             "SELECT concat_ws(' ', table_name, ordinal_position, column_name, data_type, is_nullable,
@@ -44,7 +46,7 @@ async fn schema(store: &Store) -> Vec<String> {
     sorted(store.sql().await.texts(query).await)
 }
 
-async fn the_fixture_of_format_1_opens_and_drains(store: &Store) {
+async fn the_fixture_of_format_1_opens_and_drains(store: &Backend) {
     load_fixture(store).await;
     let (mail, audit, ticks) = (Seen::new(), Seen::new(), Seen::new());
     let report = mail.handler(|number: Arc<Number>, cx| (number.0, cx.attempt()));
@@ -72,7 +74,7 @@ async fn the_fixture_of_format_1_opens_and_drains(store: &Store) {
     assert_eq!(audit.wait_for(1).await, [1]);
 
     assert_eq!(
-        letters(&host, 2).await[1].to_string(),
+        dead_letters(&host, 2).await[1].to_string(),
         r#"{"v":1,"id":"018bcfe5-6800-7000-8000-000000000012","event":"number","subscriber":"mail","published_at":"2023-11-14T22:13:20Z","attempts":3,"error":"smtp 4 timed out","key":"k","payload":12}"#
     );
     let replayed = host.bus().replay(&Filter::all()).await.unwrap();
@@ -83,7 +85,7 @@ async fn the_fixture_of_format_1_opens_and_drains(store: &Store) {
 }
 
 /// If this fails, the change belongs in a migration, and not in the script of a released format.
-async fn a_new_store_has_the_schema_of_a_migrated_one(store: &Store) {
+async fn a_new_store_has_the_schema_of_a_migrated_one(store: &Backend) {
     store.client().await.shutdown().await;
     let new = schema(store).await;
     if store.kind == Kind::Postgres {
@@ -100,7 +102,7 @@ async fn a_new_store_has_the_schema_of_a_migrated_one(store: &Store) {
     assert_eq!(schema(store).await, new);
 }
 
-async fn a_newer_format_is_refused_and_untouched(store: &Store) {
+async fn a_newer_format_is_refused_and_untouched(store: &Backend) {
     let mut sql = store.sql().await;
     sql.run(
         "CREATE TABLE sidework_schema (version integer); INSERT INTO sidework_schema VALUES (7)",
@@ -113,7 +115,7 @@ async fn a_newer_format_is_refused_and_untouched(store: &Store) {
     assert!((schema(store).await, std::fs::read(&file).ok()) == before);
 }
 
-async fn a_newer_format_that_only_adds_is_used(store: &Store) {
+async fn a_newer_format_that_only_adds_is_used(store: &Backend) {
     store.client().await.shutdown().await;
     let add = "ALTER TABLE sidework_deliveries ADD colour text; INSERT INTO sidework_schema VALUES (3, 2)";
     store.sql().await.run(add).await;
@@ -124,7 +126,7 @@ async fn a_newer_format_that_only_adds_is_used(store: &Store) {
 }
 
 /// Such a process claims only for a subscriber whose `paused` is 0, and resumes by setting that.
-async fn a_process_of_format_1_claims_nothing_more(store: &Store) {
+async fn a_process_of_format_1_claims_nothing_more(store: &Backend) {
     load_fixture(store).await;
     let open_to_claims = "sidework_subscribers WHERE paused = 0";
     assert!(store.rows(open_to_claims).await > 0);
@@ -133,7 +135,7 @@ async fn a_process_of_format_1_claims_nothing_more(store: &Store) {
     store.sql().await.try_run("UPDATE sidework_subscribers SET paused = 0").await.unwrap_err();
 }
 
-async fn migration_can_be_done_ahead_of_time_beside_the_application(store: &Store) {
+async fn migration_can_be_done_ahead_of_time_beside_the_application(store: &Backend) {
     let mut sql = store.sql().await;
     sql.run(
         "CREATE TABLE _sqlx_migrations (version bigint); INSERT INTO _sqlx_migrations VALUES (9)",
@@ -152,7 +154,7 @@ async fn migration_can_be_done_ahead_of_time_beside_the_application(store: &Stor
     assert_eq!(store.rows("_sqlx_migrations").await, 1);
 }
 
-async fn one_statement_publishes(store: &Store) {
+async fn one_statement_publishes(store: &Backend) {
     let (one, other) = (Seen::new(), Seen::new());
     let report =
         |number: Arc<Number>, cx: sidework::Context| (number.0, cx.event_id(), cx.published_at());
@@ -176,11 +178,11 @@ async fn one_statement_publishes(store: &Store) {
     assert!(ran[0].1 != ran[1].1 && ran[1].1 != ran[2].1);
     assert!((SystemTime::now() - secs(60)..SystemTime::now() + secs(1)).contains(&ran[0].2));
     assert!(other.all().iter().map(|run| run.0).filter(|&number| number < 3).is_sorted());
-    let letter = letters(&host, 1).await.remove(0);
+    let letter = dead_letters(&host, 1).await.remove(0);
     assert_eq!((&*letter.event, letter.subscriber), ("rumour", None));
 }
 
-async fn the_view_refuses_what_could_not_be_delivered(store: &Store) {
+async fn the_view_refuses_what_could_not_be_delivered(store: &Backend) {
     let web = store.web().await;
     let long = format!("'task', '1', '{}'", "k".repeat(1025));
     let mut rows = vec!["NULL, '1', NULL", "'task', NULL, NULL", "'task', '{', NULL", &long];
@@ -195,7 +197,7 @@ async fn the_view_refuses_what_could_not_be_delivered(store: &Store) {
     assert_eq!(backlog(&web, "work").await.waiting, 0);
 }
 
-async fn a_url_names_a_file(store: &Store) {
+async fn a_url_names_a_file(store: &Backend) {
     let start = |url: String| configured(|config| config.store.url = Some(url)).start();
     for url in ["sqlite::memory:", "sqlite://:memory:", "sqlite://", "sqlite://a?mode=memory"] {
         let error = start(url.to_owned()).await.unwrap_err();

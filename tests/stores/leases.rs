@@ -8,11 +8,11 @@ use sidework::Builder;
 use sqlx::pool::PoolOptions;
 use sqlx::{Database, Pool};
 
-use crate::harness::{Act, Kind, Role, SHORT_LEASE, Store, Task, Worker, backlog, letters};
-use crate::support::{Seen, assert_counts, configured, ms, secs};
+use crate::support::sql::{Act, Role, SHORT_LEASE, Task, Worker};
+use crate::support::{Backend, Kind, Seen, backlog, configured, dead_letters, ms, secs};
 
 suite! {
-    durable: [
+    sql: [
         five_leases_long_it_starts_once_with_the_pool_held_and_a_drain,
         a_stopped_process_is_fenced_out,
     ],
@@ -22,7 +22,7 @@ suite! {
 /// Long enough that a busy machine misses no renewal.
 const LEASE: Duration = secs(1);
 
-async fn five_leases_long_it_starts_once_with_the_pool_held_and_a_drain(store: &Store) {
+async fn five_leases_long_it_starts_once_with_the_pool_held_and_a_drain(store: &Backend) {
     fn holds<Db: Database>(builder: Builder, pool: Pool<Db>, seen: Seen<()>) -> Builder {
         builder.subscribe("work", move |_: Arc<Task>, _| {
             let (pool, seen) = (pool.clone(), seen.clone());
@@ -54,7 +54,7 @@ async fn five_leases_long_it_starts_once_with_the_pool_held_and_a_drain(store: &
     assert_eq!((store.notes("start").len(), store.rows("sidework_deliveries").await), (0, 0));
 }
 
-async fn a_stopped_process_is_fenced_out(store: &Store) {
+async fn a_stopped_process_is_fenced_out(store: &Backend) {
     let web = store.web().await;
     web.bus().publish_all([Task(0, Act::Hold), Task(1, Act::Hold)]).await.unwrap();
     let first = Worker::start(Role { lease: LEASE, ..store.role("first") }).await;
@@ -77,7 +77,7 @@ async fn a_stopped_process_is_fenced_out(store: &Store) {
     assert!(first.stop().contains("lost its lease"));
     assert_eq!(backlog(&web, "work").await.claimed, 2);
     second.open_gate();
-    letters(&web, 2).await;
+    dead_letters(&web, 2).await;
     assert_eq!(store.notes("start").len(), 4);
 }
 
@@ -96,7 +96,7 @@ fn shifted(offset: &str) -> Vec<(String, String)> {
     env.map(|(name, value)| (name.to_owned(), value.to_owned())).into()
 }
 
-async fn a_wrong_application_clock_moves_no_delay_and_no_lease(store: &Store) {
+async fn a_wrong_application_clock_moves_no_delay_and_no_lease(store: &Backend) {
     for (round, (own, other, skew)) in
         [("-1h", "+1h", -3600), ("+1h", "-1h", 3600)].into_iter().enumerate()
     {

@@ -6,12 +6,10 @@ use std::time::SystemTime;
 use sidework::{Context, Event, Filter, Host, Publication, Schedule, Settings};
 use sqlx::{ConnectOptions, Connection};
 
-use crate::harness::{Store, backlog, letters};
-use crate::support::{Gate, Number, Seen, ms, secs};
+use crate::support::{Backend, Gate, Number, Seen, backlog, dead_letters, ms, secs};
 
 suite! {
-    any: [ticks_that_fall_in_a_pause_are_skipped],
-    durable: [
+    sql: [
         one_worker_keeps_the_order_when_it_gives_deliveries_back,
         a_key_keeps_its_order_through_retirement_and_replay,
         a_delay_takes_its_place_in_its_key_when_it_falls_due_with_no_worker,
@@ -28,17 +26,17 @@ fn keyed(number: u32) -> Publication<Number> {
 }
 
 /// Makes subscriber "a" known, and runs nothing.
-async fn publisher(store: &Store) -> Host {
+async fn publisher(store: &Backend) -> Host {
     let builder = store.configured(|config| config.store.consume = false);
     builder.subscribe("a", Seen::new().numbers()).start().await.unwrap()
 }
 
-async fn worker(store: &Store) -> (Host, Seen<u32>) {
+async fn worker(store: &Backend) -> (Host, Seen<u32>) {
     let seen = Seen::new();
     (store.builder().subscribe("a", seen.numbers()).start().await.unwrap(), seen)
 }
 
-async fn one_worker_keeps_the_order_when_it_gives_deliveries_back(store: &Store) {
+async fn one_worker_keeps_the_order_when_it_gives_deliveries_back(store: &Backend) {
     publisher(store).await.bus().publish_all((0..1500).map(Number)).await.unwrap();
     let seen = Seen::new();
     let report = seen.clone();
@@ -60,7 +58,7 @@ async fn one_worker_keeps_the_order_when_it_gives_deliveries_back(store: &Store)
     assert!(host.shutdown().await.deliveries.never_started > 0, "nothing was given back");
 }
 
-async fn a_key_keeps_its_order_through_retirement_and_replay(store: &Store) {
+async fn a_key_keeps_its_order_through_retirement_and_replay(store: &Backend) {
     // Deeper than one step of either.
     const DEPTH: u32 = 2100;
     let (first, _) = worker(store).await;
@@ -80,7 +78,7 @@ async fn a_key_keeps_its_order_through_retirement_and_replay(store: &Store) {
     assert_eq!(seen.wait_for(50).await[..50], Vec::from_iter(0..50));
 }
 
-async fn a_delay_takes_its_place_in_its_key_when_it_falls_due_with_no_worker(store: &Store) {
+async fn a_delay_takes_its_place_in_its_key_when_it_falls_due_with_no_worker(store: &Backend) {
     for is_retired in [false, true] {
         let web = publisher(store).await;
         let bus = web.bus();
@@ -99,12 +97,12 @@ async fn a_delay_takes_its_place_in_its_key_when_it_falls_due_with_no_worker(sto
     }
 }
 
-async fn a_replay_waits_for_the_delay_of_an_unheard_event(store: &Store) {
+async fn a_replay_waits_for_the_delay_of_an_unheard_event(store: &Backend) {
     let client = store.client().await;
     let delayed = |number, delay| Publication::new(Number(number)).delay(delay);
     let events = [delayed(1, secs(3 * 86_400)), delayed(2, ms(1)), delayed(3, secs(3 * 86_400))];
     client.bus().publish_all(events).await.unwrap();
-    let exported = letters(&client, 3).await.remove(0);
+    let exported = dead_letters(&client, 3).await.remove(0);
     assert!(exported.due_at.unwrap() > SystemTime::now() + secs(2 * 86_400));
 
     let (host, seen) = worker(store).await;
@@ -114,7 +112,7 @@ async fn a_replay_waits_for_the_delay_of_an_unheard_event(store: &Store) {
     assert_eq!((backlog(&host, "a").await.deferred, seen.all()), (2, vec![2]));
 }
 
-async fn ticking(store: &Store, ticks: &Seen<SystemTime>) -> Host {
+async fn ticking(store: &Backend, ticks: &Seen<SystemTime>) -> Host {
     let ticks = ticks.clone();
     let builder =
         store.builder().schedule("tick", Schedule::every(ms(200)).overlapping(), move |cx| {
@@ -124,19 +122,7 @@ async fn ticking(store: &Store, ticks: &Seen<SystemTime>) -> Host {
     builder.start().await.unwrap()
 }
 
-async fn ticks_that_fall_in_a_pause_are_skipped(store: &Store) {
-    let ticks = Seen::new();
-    let host = ticking(store, &ticks).await;
-    host.pause("tick").await.unwrap();
-    let paused = SystemTime::now();
-    tokio::time::sleep(ms(700)).await;
-    let resumed = SystemTime::now();
-    host.resume("tick").await.unwrap();
-    let ran = ticks.wait_for(ticks.count() + 2).await;
-    assert!(!ran.iter().any(|tick| (paused..resumed).contains(tick)), "{ran:?}");
-}
-
-async fn ticks_in_a_pause_are_skipped_also_while_no_process_runs(store: &Store) {
+async fn ticks_in_a_pause_are_skipped_also_while_no_process_runs(store: &Backend) {
     let (ticks, operator) = (Seen::new(), store.client().await);
     let host = ticking(store, &ticks).await;
     ticks.wait_for(1).await;
@@ -151,7 +137,7 @@ async fn ticks_in_a_pause_are_skipped_also_while_no_process_runs(store: &Store) 
     assert!(!ran.iter().any(|tick| (paused..resumed).contains(tick)), "{ran:?}");
 }
 
-async fn a_retirement_that_was_cut_short_strands_no_key(store: &Store) {
+async fn a_retirement_that_was_cut_short_strands_no_key(store: &Backend) {
     let (first, _) = worker(store).await;
     first.pause("a").await.unwrap();
     first.bus().publish_all((0..4).map(keyed)).await.unwrap();
@@ -163,7 +149,7 @@ async fn a_retirement_that_was_cut_short_strands_no_key(store: &Store) {
     assert_eq!(seen.wait_for(3).await, [1, 2, 3]);
 }
 
-async fn a_late_commit_keeps_its_place_before_what_its_publisher_sends_next(store: &Store) {
+async fn a_late_commit_keeps_its_place_before_what_its_publisher_sends_next(store: &Backend) {
     let (seen, gate) = (Seen::new(), Gate::default());
     let (report, held) = (seen.clone(), gate.clone());
     let host = store.builder().subscribe("a", move |number: Arc<Number>, _| {
@@ -183,7 +169,7 @@ async fn a_late_commit_keeps_its_place_before_what_its_publisher_sends_next(stor
     assert_eq!(seen.wait_for(4).await, [1, 2, 3, 4]);
 }
 
-async fn a_key_that_is_not_utf_8_gets_its_turns(store: &Store) {
+async fn a_key_that_is_not_utf_8_gets_its_turns(store: &Backend) {
     let (_host, seen) = worker(store).await;
     let row = |number| format!("('{}', '{number}', CAST(x'4de96e' AS TEXT))", Number::NAME);
     let insert = "INSERT INTO sidework_events (event, payload, key) VALUES";

@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 
 use sidework::{Builder, ErrorKind, Host, Settings};
 
-use crate::harness::{Act, Proxy, Role, Store, Task, Worker, backlog, letters};
-use crate::support::{Gate, Number, Seen, assert_counts, assert_mentions, fail, ms, secs};
+use crate::support::sql::{Act, PostgresProxy, Role, Task, Worker};
+use crate::support::{
+    Backend, Gate, Number, Seen, assert_mentions, backlog, dead_letters, fail, ms, secs,
+};
 
 suite! {
     server: [
@@ -22,7 +24,7 @@ suite! {
     ],
 }
 
-fn through(store: &Store, proxy: &Proxy, lease: Duration) -> Builder {
+fn through(store: &Backend, proxy: &PostgresProxy, lease: Duration) -> Builder {
     store.configured(|config| {
         config.store.url = Some(proxy.url.clone());
         config.store.timeout = secs(1);
@@ -45,16 +47,16 @@ async fn gated(builder: Builder, settings: Settings) -> (Host, Seen<u32>, Gate) 
     (builder.start().await.unwrap(), seen, gate)
 }
 
-async fn a_result_is_recorded_after_the_connections_are_cut(store: &Store) {
+async fn a_result_is_recorded_after_the_connections_are_cut(store: &Backend) {
     recovers_from(store, |proxy| proxy.cut()).await;
 }
 
-async fn a_result_is_recorded_after_the_network_falls_silent(store: &Store) {
+async fn a_result_is_recorded_after_the_network_falls_silent(store: &Backend) {
     recovers_from(store, |proxy| proxy.fall_silent()).await;
 }
 
-async fn recovers_from(store: &Store, fault: fn(&Proxy)) {
-    let proxy = Proxy::start(store).await;
+async fn recovers_from(store: &Backend, fault: fn(&PostgresProxy)) {
+    let proxy = PostgresProxy::start(store).await;
     let (host, seen, gate) = gated(through(store, &proxy, secs(2)), Settings::new()).await;
     host.bus().publish_all([0, 1].map(Number)).await.unwrap();
     seen.wait_for(2).await;
@@ -74,14 +76,14 @@ async fn recovers_from(store: &Store, fault: fn(&Proxy)) {
     proxy.mend();
     eventually!(host.health().is_ready());
     store.drained().await;
-    letters(&host, 1).await;
+    dead_letters(&host, 1).await;
     host.bus().publish(Number(2)).await.unwrap();
     assert_eq!(seen.wait_for(3).await[2], 2);
     assert_counts!(host.shutdown().await.deliveries, succeeded: 2, failed: 1);
 }
 
-async fn a_result_that_comes_after_a_takeover_is_ignored(store: &Store) {
-    let proxy = Proxy::start(store).await;
+async fn a_result_that_comes_after_a_takeover_is_ignored(store: &Backend) {
+    let proxy = PostgresProxy::start(store).await;
     let (first, seen, gate) = gated(through(store, &proxy, secs(2)), Settings::new()).await;
     first.bus().publish_all([0, 1].map(Number)).await.unwrap();
     seen.wait_for(2).await;
@@ -93,11 +95,11 @@ async fn a_result_that_comes_after_a_takeover_is_ignored(store: &Store) {
     eventually!(backlog(&second, "a").await.processes == 2);
     assert_counts!(first.shutdown().await.deliveries, succeeded: 1, failed: 1);
     assert_eq!(backlog(&second, "a").await.claimed, 2);
-    letters(&second, 0).await;
+    dead_letters(&second, 0).await;
 }
 
-async fn a_listener_that_stalls_only_delays_work_and_is_replaced(store: &Store) {
-    let proxy = Proxy::start(store).await;
+async fn a_listener_that_stalls_only_delays_work_and_is_replaced(store: &Backend) {
+    let proxy = PostgresProxy::start(store).await;
     let (_host, seen, _gate) = gated(through(store, &proxy, secs(10)), Settings::new()).await;
     eventually!(proxy.listeners() == 1);
     proxy.stall_listeners();
@@ -109,8 +111,8 @@ async fn a_listener_that_stalls_only_delays_work_and_is_replaced(store: &Store) 
     eventually!(proxy.listeners() == 2);
 }
 
-async fn a_claim_whose_answer_is_lost_runs_once(store: &Store) {
-    let proxy = Proxy::start(store).await;
+async fn a_claim_whose_answer_is_lost_runs_once(store: &Backend) {
+    let proxy = PostgresProxy::start(store).await;
     let (_host, seen, gate) = gated(through(store, &proxy, secs(3600)), Settings::new()).await;
     gate.open();
     proxy.lose_commit_after("UPDATE 3");
@@ -120,8 +122,8 @@ async fn a_claim_whose_answer_is_lost_runs_once(store: &Store) {
     assert_eq!(seen.count(), 3);
 }
 
-async fn a_return_whose_answer_is_lost_frees_nothing_twice(store: &Store) {
-    let proxy = Proxy::start(store).await;
+async fn a_return_whose_answer_is_lost_frees_nothing_twice(store: &Backend) {
+    let proxy = PostgresProxy::start(store).await;
     let settings = Settings::new().rate_limit(1, ms(1500));
     let builder = through(store, &proxy, secs(3600));
     let builder = builder.subscribe("b", |_: Arc<Task>, _| async { fail("no") });
@@ -137,7 +139,7 @@ async fn a_return_whose_answer_is_lost_frees_nothing_twice(store: &Store) {
     // Its result is recorded with the second try of the return, or later.
     let other = store.client().await;
     other.bus().publish(Task(0, Act::Pass)).await.unwrap();
-    letters(&other, 1).await;
+    dead_letters(&other, 1).await;
     let claims = "SELECT count(*) FROM sidework_deliveries WHERE lane = 7";
     assert_eq!(store.sql().await.number(claims).await, 3);
     gate.open();
@@ -145,8 +147,8 @@ async fn a_return_whose_answer_is_lost_frees_nothing_twice(store: &Store) {
     assert_counts!(host.shutdown().await.deliveries, succeeded: 3, failed: 1, never_started: 2);
 }
 
-async fn shutdown_waits_for_a_silent_database_no_longer_than_its_timeouts(store: &Store) {
-    let proxy = Proxy::start(store).await;
+async fn shutdown_waits_for_a_silent_database_no_longer_than_its_timeouts(store: &Backend) {
+    let proxy = PostgresProxy::start(store).await;
     let builder = store.configured(|config| {
         config.store.url = Some(proxy.url.clone());
         config.store.timeout = secs(3600);
@@ -162,8 +164,8 @@ async fn shutdown_waits_for_a_silent_database_no_longer_than_its_timeouts(store:
     assert_eq!(store.rows("sidework_deliveries").await, 1);
 }
 
-async fn a_signal_ends_a_start_that_hangs(store: &Store) {
-    let proxy = Proxy::start(store).await;
+async fn a_signal_ends_a_start_that_hangs(store: &Backend) {
+    let proxy = PostgresProxy::start(store).await;
     proxy.fall_silent();
     let worker = Worker::spawn(Role { url: proxy.url.clone(), ..store.role("late") });
     eventually!(proxy.accepted() > 0);
@@ -171,8 +173,8 @@ async fn a_signal_ends_a_start_that_hangs(store: &Store) {
     assert!(!worker.stop().contains("is ready"));
 }
 
-async fn a_failed_start_names_the_cause_and_no_password(store: &Store) {
-    let proxy = Proxy::start(store).await;
+async fn a_failed_start_names_the_cause_and_no_password(store: &Backend) {
+    let proxy = PostgresProxy::start(store).await;
     let address = proxy.url.split_once('@').unwrap().1;
     let start = async |url: String, cause: &str| {
         let builder = store.configured(|config| {

@@ -4,11 +4,14 @@ use std::sync::Arc;
 
 use sidework::{Filter, JobResult, Publication, Settings};
 
-use crate::harness::{Act, Proxy, Store, Task, backlog, letters, retrying, sorted};
-use crate::support::{Gate, Number, Seen, assert_counts, assert_mentions, fail, ms, secs};
+use crate::support::sql::{Act, PostgresProxy, Task};
+use crate::support::{
+    Backend, Gate, Number, Seen, assert_mentions, backlog, dead_letters, fail, ms, retrying, secs,
+    sorted,
+};
 
 suite! {
-    durable: [
+    sql: [
         large_payloads_fail_are_listed_replayed_and_retired_in_parts,
         a_refused_result_holds_up_no_other_and_is_a_warning,
         a_refused_claim_holds_up_no_other_subscriber,
@@ -29,7 +32,7 @@ async fn not_found(number: Arc<Number>, _: sidework::Context) -> JobResult {
     fail(&format!("order {} not found", number.0))
 }
 
-async fn large_payloads_fail_are_listed_replayed_and_retired_in_parts(store: &Store) {
+async fn large_payloads_fail_are_listed_replayed_and_retired_in_parts(store: &Backend) {
     // More than any one statement carries.
     const COUNT: usize = 20;
     let host = store.builder().subscribe("work", async |_: Arc<Task>, _| fail("too heavy"));
@@ -37,7 +40,7 @@ async fn large_payloads_fail_are_listed_replayed_and_retired_in_parts(store: &St
     let tasks = (0..COUNT as u64).map(|number| Task(number, Act::Carry("x".repeat(1 << 20))));
     host.bus().publish_all(tasks).await.unwrap();
     store.drained().await;
-    let all = letters(&host, COUNT).await;
+    let all = dead_letters(&host, COUNT).await;
     assert!(all.is_sorted_by(|newer, older| newer.cursor > older.cursor));
     let page = host.bus().find_dead_letters(&Filter::all().page_bytes(5 << 19), 99).await.unwrap();
     assert!(page == all[..3]);
@@ -47,14 +50,14 @@ async fn large_payloads_fail_are_listed_replayed_and_retired_in_parts(store: &St
     assert_eq!(host.retire("work").await.unwrap(), COUNT as u64);
 }
 
-async fn a_refused_result_holds_up_no_other_and_is_a_warning(store: &Store) {
+async fn a_refused_result_holds_up_no_other_and_is_a_warning(store: &Backend) {
     let seen = Seen::new();
     let host = store.builder().subscribe("fails", not_found).subscribe("works", seen.numbers());
     let host = host.start().await.unwrap();
     store.refuse("INSERT", "sidework_dead_letters", "NEW.payload = '13'").await;
     let events = (0..300).map(|number| Publication::new(Number(number)).key(number.to_string()));
     host.bus().publish_all(events).await.unwrap();
-    letters(&host, 299).await;
+    dead_letters(&host, 299).await;
     eventually!(store.rows("sidework_deliveries").await == 1);
     eventually!(!host.health().warnings.is_empty());
     assert_mentions(
@@ -64,12 +67,12 @@ async fn a_refused_result_holds_up_no_other_and_is_a_warning(store: &Store) {
     assert_eq!((host.health().problems, seen.count()), (vec![], 300));
 
     store.stop_refusing().await;
-    letters(&host, 300).await;
+    dead_letters(&host, 300).await;
     eventually!(host.health().warnings.is_empty());
     assert_counts!(host.shutdown().await.deliveries, succeeded: 300, failed: 300);
 }
 
-async fn a_refused_claim_holds_up_no_other_subscriber(store: &Store) {
+async fn a_refused_claim_holds_up_no_other_subscriber(store: &Backend) {
     let (first, second) = (Seen::new(), Seen::new());
     let host = store.builder().subscribe("a", first.numbers()).subscribe("b", second.numbers());
     let host = host.start().await.unwrap();
@@ -88,7 +91,7 @@ async fn a_refused_claim_holds_up_no_other_subscriber(store: &Store) {
     assert_eq!(sorted(first.wait_for(51).await), Vec::from_iter(0..=50));
 }
 
-async fn a_refused_event_fails_no_other_publisher(store: &Store) {
+async fn a_refused_event_fails_no_other_publisher(store: &Backend) {
     let web = store.web().await;
     store.refuse("INSERT", "sidework_deliveries", "NEW.payload LIKE '[13,%'").await;
     let bus = web.bus();
@@ -98,7 +101,7 @@ async fn a_refused_event_fails_no_other_publisher(store: &Store) {
     assert_eq!(backlog(&web, "work").await.waiting, 39);
 }
 
-async fn events_that_share_a_commit_keep_their_own_times(store: &Store) {
+async fn events_that_share_a_commit_keep_their_own_times(store: &Backend) {
     let seen = Seen::new();
     let report = seen.handler(|number: Arc<Number>, cx| (number.0, cx.published_at()));
     let host = store.builder().subscribe("a", report).start().await.unwrap();
@@ -117,7 +120,7 @@ async fn events_that_share_a_commit_keep_their_own_times(store: &Store) {
     assert!(times.is_sorted_by(|one, next| one.1 < next.1), "{times:?}");
 }
 
-async fn results_that_outlast_the_timeout_are_recorded_in_smaller_batches(store: &Store) {
+async fn results_that_outlast_the_timeout_are_recorded_in_smaller_batches(store: &Backend) {
     let (seen, gate) = (Seen::new(), Gate::default());
     let (started, held) = (Seen::new(), gate.clone());
     let report = started.clone();
@@ -143,14 +146,14 @@ async fn results_that_outlast_the_timeout_are_recorded_in_smaller_batches(store:
     host.bus().publish_all((0..3).map(|n| Publication::new(Number(n)).key("k"))).await.unwrap();
     seen.wait_for(3).await;
     assert!(store.rows("sidework_dead_letters").await < 100);
-    letters(&host, 100).await;
+    dead_letters(&host, 100).await;
     assert_eq!(started.count(), 100);
 }
 
-async fn claims_that_outlast_the_timeout_shrink(store: &Store) {
+async fn claims_that_outlast_the_timeout_shrink(store: &Backend) {
     let tasks = (0..12).map(|number| Task(number, Act::Carry("x".repeat(250_000))));
     store.web().await.bus().publish_all(tasks).await.unwrap();
-    let (proxy, seen) = (Proxy::start(store).await, Seen::new());
+    let (proxy, seen) = (PostgresProxy::start(store).await, Seen::new());
     proxy.throttle(2_000_000);
     let host = proxy.builder(|config| config.store.timeout = secs(1));
     let _host =
@@ -159,9 +162,9 @@ async fn claims_that_outlast_the_timeout_shrink(store: &Store) {
     assert_eq!(sorted(seen.all()), Vec::from_iter(0..12));
 }
 
-async fn distinct_failures_and_delays_take_few_round_trips(store: &Store) {
+async fn distinct_failures_and_delays_take_few_round_trips(store: &Backend) {
     const COUNT: u32 = 3000;
-    let proxy = Proxy::start(store).await;
+    let proxy = PostgresProxy::start(store).await;
     // Jitter gives every retry a delay of its own.
     let settings = retrying(2, ms(1)).retry(sidework::Retry::attempts(2).backoff(ms(200), secs(1)));
     let host =
@@ -172,15 +175,15 @@ async fn distinct_failures_and_delays_take_few_round_trips(store: &Store) {
     store.drained().await;
     let round_trips = proxy.round_trips() - before;
     assert!(round_trips < COUNT as usize / 2, "{round_trips}");
-    for letter in letters(&host, COUNT as usize).await {
+    for letter in dead_letters(&host, COUNT as usize).await {
         assert_eq!(letter.error, format!("order {} not found", letter.payload.unwrap()));
         assert_eq!(letter.attempts, 2);
     }
 }
 
-async fn unique_and_unheard_events_take_few_round_trips(store: &Store) {
+async fn unique_and_unheard_events_take_few_round_trips(store: &Backend) {
     store.web().await.shutdown().await;
-    let proxy = Proxy::start(store).await;
+    let proxy = PostgresProxy::start(store).await;
     let host = proxy.builder(|_| ()).start().await.unwrap();
     let before = proxy.round_trips();
     let tasks = (0..1000).map(|n| Publication::new(Task(n, Act::Pass)).unique((n / 2).to_string()));
@@ -190,8 +193,8 @@ async fn unique_and_unheard_events_take_few_round_trips(store: &Store) {
     assert_eq!(store.rows("sidework_dead_letters").await, 999);
 }
 
-async fn shutdown_uses_the_time_that_is_left_to_record(store: &Store) {
-    let (proxy, seen, gate) = (Proxy::start(store).await, Seen::new(), Gate::default());
+async fn shutdown_uses_the_time_that_is_left_to_record(store: &Backend) {
+    let (proxy, seen, gate) = (PostgresProxy::start(store).await, Seen::new(), Gate::default());
     let (report, held) = (seen.clone(), gate.clone());
     let host = proxy.builder(|_| ()).subscribe("a", move |_: Arc<Number>, _| {
         report.push(());
@@ -210,7 +213,7 @@ async fn shutdown_uses_the_time_that_is_left_to_record(store: &Store) {
     assert_eq!(store.rows("sidework_deliveries").await, 0);
 }
 
-async fn a_locked_row_holds_up_no_other_result(store: &Store) {
+async fn a_locked_row_holds_up_no_other_result(store: &Backend) {
     let (seen, gate) = (Seen::new(), Gate::default());
     let (report, held) = (seen.clone(), gate.clone());
     let host = store.builder().subscribe("a", move |_: Arc<Number>, _| {

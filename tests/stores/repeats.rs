@@ -3,19 +3,16 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use sidework::{Context, Event, JobResult, Publication, Settings};
+use sidework::{Context, Event, Settings};
 
-use crate::harness::{
-    Act, Proxy, Role, SHORT_LEASE, Store, Task, Worker, backlog, letters, retrying, sorted,
+use crate::support::sql::{Act, PostgresProxy, Role, SHORT_LEASE, Task, Worker};
+use crate::support::{
+    Backend, Gate, Number, Seen, backlog, dead_letters, is_pending, ms, quiet_panic, retrying,
+    secs, sorted,
 };
-use crate::support::{Gate, Number, Seen, assert_counts, is_pending, ms, quiet_panic, secs};
 
 suite! {
-    any: [
-        at_shutdown_the_result_of_a_handler_with_no_token_stands,
-        idle_waits_for_follow_ups_delays_and_retries,
-    ],
-    durable: [
+    sql: [
         handlers_that_block_every_thread_keep_the_lease,
         a_payload_that_does_not_fit_is_retried_for_a_build_that_can_read_it,
         a_panic_on_the_cancelled_token_costs_no_attempt,
@@ -27,59 +24,7 @@ suite! {
     ],
 }
 
-async fn at_shutdown_the_result_of_a_handler_with_no_token_stands(store: &Store) {
-    let (started, cancelled) = (Seen::new(), Gate::default());
-    let (report, gate) = (started.clone(), cancelled.clone());
-    let deaf = move |_: Arc<Number>, _| {
-        report.push(());
-        gate.wait()
-    };
-    // It shows when the tokens are cancelled.
-    let witness = async move |token: sidework::CancellationToken| {
-        token.cancelled().await;
-        tokio::time::sleep(ms(20)).await;
-        cancelled.open();
-    };
-    let host = store.configured(|config| config.shutdown.drain_timeout = ms(10));
-    let host = host.subscribe("deaf", deaf).start().await.unwrap();
-    host.queue().enqueue(witness).await.unwrap();
-    host.bus().publish_all((0..16).map(Number)).await.unwrap();
-    started.wait_for(16).await;
-    let report = host.shutdown().await;
-    assert_counts!(report.deliveries, succeeded: 16);
-    assert!(report.undone.is_empty());
-    if store.is_durable() {
-        assert_eq!(store.rows("sidework_deliveries").await, 0);
-    }
-}
-
-async fn idle_waits_for_follow_ups_delays_and_retries(store: &Store) {
-    let seen = Seen::new();
-    let report = seen.clone();
-    let chain = move |number: Arc<Number>, cx: Context| {
-        let seen = report.clone();
-        async move {
-            if cx.attempt() == 1 {
-                return Err("not yet".into());
-            }
-            seen.push(number.0);
-            if number.0 % 3 < 2 {
-                cx.bus().publish(Publication::new(Number(number.0 + 1)).delay(ms(15))).await?;
-            }
-            JobResult::Ok(())
-        }
-    };
-    let host = store.builder().subscribe_with("chain", retrying(2, ms(15)), chain);
-    let host = host.subscribe("paused", async |_: Arc<Number>, _| ()).start().await.unwrap();
-    host.pause("paused").await.unwrap();
-    for round in 0..5 {
-        host.bus().publish(Number(3 * round)).await.unwrap();
-        host.idle().await;
-        assert_eq!(seen.all(), Vec::from_iter(0..3 * round + 3));
-    }
-}
-
-async fn handlers_that_block_every_thread_keep_the_lease(store: &Store) {
+async fn handlers_that_block_every_thread_keep_the_lease(store: &Backend) {
     let role = |name| Role { lease: secs(1), ..store.role(name) };
     let workers = [Worker::start(role("a")).await, Worker::start(role("b")).await];
     let tasks = (0..12).map(|number| Task(number, Act::Block(ms(1500))));
@@ -91,7 +36,7 @@ async fn handlers_that_block_every_thread_keep_the_lease(store: &Store) {
     assert_eq!(sorted(store.numbers("start")), Vec::from_iter(0..12));
 }
 
-async fn a_payload_that_does_not_fit_is_retried_for_a_build_that_can_read_it(store: &Store) {
+async fn a_payload_that_does_not_fit_is_retried_for_a_build_that_can_read_it(store: &Backend) {
     #[derive(Serialize, Deserialize)]
     enum OldAct {
         Hold,
@@ -110,10 +55,10 @@ async fn a_payload_that_does_not_fit_is_retried_for_a_build_that_can_read_it(sto
     let _new = Worker::start(store.role("new")).await;
     store.drained().await;
     assert_eq!(sorted(store.numbers("done")), Vec::from_iter(0..20));
-    letters(&old, 0).await;
+    dead_letters(&old, 0).await;
 }
 
-async fn a_panic_on_the_cancelled_token_costs_no_attempt(store: &Store) {
+async fn a_panic_on_the_cancelled_token_costs_no_attempt(store: &Backend) {
     let seen = Seen::new();
     let report = seen.clone();
     let panics = move |_: Arc<Number>, cx: Context| {
@@ -136,7 +81,7 @@ async fn a_panic_on_the_cancelled_token_costs_no_attempt(store: &Store) {
     assert_eq!(store.rows("sidework_dead_letters").await, 0);
 }
 
-async fn a_long_write_transaction_costs_no_process_its_lease(store: &Store) {
+async fn a_long_write_transaction_costs_no_process_its_lease(store: &Backend) {
     let role = |name| Role { lease: secs(1), concurrency: 1, ..store.role(name) };
     let workers = [Worker::start(role("a")).await, Worker::start(role("b")).await];
     store.client().await.bus().publish_all([Task(0, Act::Hold), Task(1, Act::Hold)]).await.unwrap();
@@ -155,8 +100,8 @@ async fn a_long_write_transaction_costs_no_process_its_lease(store: &Store) {
     assert_eq!((store.notes("start").len(), store.notes("cancelled").len()), (2, 0));
 }
 
-async fn after_a_lapsed_lease_the_result_of_a_handler_with_no_token_stands(store: &Store) {
-    let (proxy, seen, gate) = (Proxy::start(store).await, Seen::new(), Gate::default());
+async fn after_a_lapsed_lease_the_result_of_a_handler_with_no_token_stands(store: &Backend) {
+    let (proxy, seen, gate) = (PostgresProxy::start(store).await, Seen::new(), Gate::default());
     let (deaf, held, listens) = (seen.clone(), gate.clone(), seen.clone());
     let host = proxy.builder(|config| config.store.lease = SHORT_LEASE);
     let host = host.subscribe("deaf", move |_: Arc<Number>, _| {
@@ -184,8 +129,8 @@ async fn after_a_lapsed_lease_the_result_of_a_handler_with_no_token_stands(store
     assert_eq!(sorted(seen.all()), ["cancelled", "deaf", "listens"]);
 }
 
-async fn a_dropped_publish_reaches_local_and_stored_subscribers_or_neither(store: &Store) {
-    let (proxy, local, stored) = (Proxy::start(store).await, Seen::new(), Seen::new());
+async fn a_dropped_publish_reaches_local_and_stored_subscribers_or_neither(store: &Backend) {
+    let (proxy, local, stored) = (PostgresProxy::start(store).await, Seen::new(), Seen::new());
     let host = proxy.builder(|config| config.store.timeout = secs(1));
     let host = host.subscribe_with("local", Settings::new().local(true), local.numbers());
     let host = host.subscribe("stored", stored.numbers()).start().await.unwrap();

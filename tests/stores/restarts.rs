@@ -4,11 +4,11 @@ use std::time::Instant;
 
 use sidework::{Filter, Priority, Publication};
 
-use crate::harness::{Act, Role, Store, Task, Worker, backlog, letters, sorted};
-use crate::support::{ms, secs};
+use crate::support::sql::{Act, Role, Task, Worker};
+use crate::support::{Backend, backlog, dead_letters, ms, secs, sorted};
 
 suite! {
-    durable: [
+    sql: [
         five_restarts_use_up_no_attempt,
         sigterm_frees_what_has_not_started_and_finishes_what_has,
         a_retry_keeps_its_count_its_wait_and_its_key,
@@ -18,11 +18,11 @@ suite! {
 }
 
 /// Nothing in these tests may depend on a lease running out.
-fn role(store: &Store, name: impl ToString) -> Role {
+fn role(store: &Backend, name: impl ToString) -> Role {
     Role { lease: secs(3600), ..store.role(name) }
 }
 
-async fn five_restarts_use_up_no_attempt(store: &Store) {
+async fn five_restarts_use_up_no_attempt(store: &Backend) {
     let web = store.web().await;
     web.bus().publish(Task(0, Act::Hold)).await.unwrap();
     for restart in 1..=5 {
@@ -36,10 +36,10 @@ async fn five_restarts_use_up_no_attempt(store: &Store) {
     last.open_gate();
     store.drained().await;
     assert_eq!(store.notes("done")[0].detail, "1");
-    letters(&web, 0).await;
+    dead_letters(&web, 0).await;
 }
 
-async fn sigterm_frees_what_has_not_started_and_finishes_what_has(store: &Store) {
+async fn sigterm_frees_what_has_not_started_and_finishes_what_has(store: &Backend) {
     let web = store.web().await;
     web.bus().publish_all((0..40).map(|n| Task(n, Act::Hold))).await.unwrap();
     // Its rate limit lets it start only one of those that it claims.
@@ -57,7 +57,7 @@ async fn sigterm_frees_what_has_not_started_and_finishes_what_has(store: &Store)
     assert!(store.notes("start").iter().all(|note| note.detail == "1"));
 }
 
-async fn a_retry_keeps_its_count_its_wait_and_its_key(store: &Store) {
+async fn a_retry_keeps_its_count_its_wait_and_its_key(store: &Backend) {
     let web = store.web().await;
     let role = |name| Role { attempts: 2, backoff: secs(1), ..role(store, name) };
     let first = Worker::start(role("first")).await;
@@ -75,7 +75,7 @@ async fn a_retry_keeps_its_count_its_wait_and_its_key(store: &Store) {
     );
 }
 
-async fn waiting_work_keeps_its_controls(store: &Store) {
+async fn waiting_work_keeps_its_controls(store: &Backend) {
     let task = |number| Publication::new(Task(number, Act::Pass));
     let web = store.web().await;
     let tasks = [
@@ -103,7 +103,7 @@ async fn waiting_work_keeps_its_controls(store: &Store) {
     assert_eq!(backlog(&web, "work").await.deferred, 1);
 }
 
-async fn dead_letters_outlast_their_process(store: &Store) {
+async fn dead_letters_outlast_their_process(store: &Backend) {
     let web = store.web().await;
     web.bus().publish(Task(7, Act::Hold)).await.unwrap();
     let first = Worker::start(Role { fails: true, ..role(store, "first") }).await;
@@ -113,7 +113,7 @@ async fn dead_letters_outlast_their_process(store: &Store) {
     assert!(log.contains("held in vain") && !log.contains("payload"), "{log}");
 
     let operator = store.client().await;
-    assert_eq!(letters(&operator, 1).await[0].payload.as_deref(), Some(r#"[7,"Hold"]"#));
+    assert_eq!(dead_letters(&operator, 1).await[0].payload.as_deref(), Some(r#"[7,"Hold"]"#));
     assert_eq!(operator.bus().replay(&Filter::all()).await.unwrap().replayed, 1);
     let second = Worker::start(role(store, "second")).await;
     second.open_gate();

@@ -5,11 +5,11 @@ use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::{ConnectOptions, Connection};
 
 use crate::connecting::at;
-use crate::harness::{OTHER_CLIENTS, Sql, Store};
-use crate::support::{Number, Seen, assert_mentions, configured, fail, ms};
+use crate::support::sql::{OTHER_CLIENTS, Sql};
+use crate::support::{Backend, Number, Seen, assert_mentions, configured, fail, ms};
 
 suite! {
-    durable: [a_database_that_takes_no_writes_is_not_ready],
+    sql: [a_database_that_takes_no_writes_is_not_ready],
     server: [
         a_missing_right_is_refused_by_name_and_the_manuals_grants_are_enough,
         a_right_that_is_taken_away_shows_in_the_health,
@@ -23,23 +23,23 @@ suite! {
 struct TestRole(String);
 
 impl TestRole {
-    async fn create(store: &Store) -> Self {
+    async fn create(store: &Backend) -> Self {
         let name = format!("sidework_test_{}", uuid::Uuid::new_v4().simple());
         store.sql().await.run(&format!("CREATE ROLE {name} LOGIN PASSWORD 'test'")).await;
-        store.roles.lock().push(name.clone());
+        store.database.as_ref().unwrap().roles.lock().push(name.clone());
         Self(name)
     }
 
-    fn options(&self, store: &Store) -> PgConnectOptions {
+    fn options(&self, store: &Backend) -> PgConnectOptions {
         store.postgres().username(&self.0).password("test")
     }
 
-    fn url(&self, store: &Store) -> String {
+    fn url(&self, store: &Backend) -> String {
         self.options(store).to_url_lossy().to_string()
     }
 
     /// Runs the grants that the manual lists for this role.
-    async fn grant_as(&self, store: &Store, role: &str) {
+    async fn grant_as(&self, store: &Backend, role: &str) {
         let manual = include_str!("../../docs/postgres.md");
         let grants = manual.split(';').filter(|grant| grant.ends_with(&format!("TO {role}")));
         let grants: Vec<_> = grants.map(|text| &text[text.rfind("GRANT").unwrap()..]).collect();
@@ -49,7 +49,7 @@ impl TestRole {
     }
 }
 
-async fn a_missing_right_is_refused_by_name_and_the_manuals_grants_are_enough(store: &Store) {
+async fn a_missing_right_is_refused_by_name_and_the_manuals_grants_are_enough(store: &Backend) {
     store.client().await.shutdown().await;
     let role = TestRole::create(store).await;
     role.grant_as(store, "app").await;
@@ -63,18 +63,18 @@ async fn a_missing_right_is_refused_by_name_and_the_manuals_grants_are_enough(st
 
     role.grant_as(store, "app").await;
     let fails = async |_: std::sync::Arc<Number>, _| fail("no");
-    let host = at(role.url(store)).subscribe_with("a", crate::harness::retrying(2, ms(1)), fails);
+    let host = at(role.url(store)).subscribe_with("a", crate::support::retrying(2, ms(1)), fails);
     let host = host.start().await.unwrap();
     let mut db = role.options(store).connect().await.unwrap();
     let event = Publication::new(Number(1)).key("k").unique("u");
     host.bus().publish_in(&mut db, event).await.unwrap();
-    crate::harness::letters(&host, 1).await;
+    crate::support::dead_letters(&host, 1).await;
     host.pause("a").await.unwrap();
     assert_eq!(host.bus().replay(&sidework::Filter::all()).await.unwrap().replayed, 1);
     assert_eq!(host.retire("a").await.unwrap(), 1);
 }
 
-async fn a_right_that_is_taken_away_shows_in_the_health(store: &Store) {
+async fn a_right_that_is_taken_away_shows_in_the_health(store: &Backend) {
     store.client().await.shutdown().await;
     let (role, seen) = (TestRole::create(store).await, Seen::new());
     role.grant_as(store, "app").await;
@@ -92,7 +92,7 @@ async fn a_right_that_is_taken_away_shows_in_the_health(store: &Store) {
     eventually!(host.health().is_ready());
 }
 
-async fn a_database_that_takes_no_writes_is_not_ready(store: &Store) {
+async fn a_database_that_takes_no_writes_is_not_ready(store: &Backend) {
     store.web().await.shutdown().await;
     let host = configured(|config| {
         let is_file = store.url().starts_with("sqlite");
@@ -107,7 +107,7 @@ async fn a_database_that_takes_no_writes_is_not_ready(store: &Store) {
     assert_eq!(host.backlogs().await.unwrap().len(), 1);
 }
 
-async fn another_role_publishes_through_the_view_into_a_users_schema(store: &Store) {
+async fn another_role_publishes_through_the_view_into_a_users_schema(store: &Backend) {
     let (owner, other) = (TestRole::create(store).await, TestRole::create(store).await);
     let mut sql = store.sql().await;
     sql.run(&format!("CREATE SCHEMA AUTHORIZATION {}", owner.0)).await;
@@ -124,7 +124,7 @@ async fn another_role_publishes_through_the_view_into_a_users_schema(store: &Sto
     outsider.try_run(&format!("SELECT FROM {schema}.sidework_deliveries")).await.unwrap_err();
 }
 
-async fn a_publisher_of_format_1_keeps_its_rights(store: &Store) {
+async fn a_publisher_of_format_1_keeps_its_rights(store: &Backend) {
     let role = TestRole::create(store).await;
     let mut sql = store.sql().await;
     sql.run(include_str!("fixtures/postgres-1.sql")).await;
@@ -152,7 +152,7 @@ async fn a_publisher_of_format_1_keeps_its_rights(store: &Store) {
     transaction.commit().await.unwrap();
 }
 
-async fn the_store_follows_the_credentials_of_its_pool(store: &Store) {
+async fn the_store_follows_the_credentials_of_its_pool(store: &Backend) {
     store.client().await.shutdown().await;
     let roles = [TestRole::create(store).await, TestRole::create(store).await];
     for role in &roles {

@@ -5,12 +5,11 @@ use std::time::{Duration, SystemTime};
 
 use sidework::{Host, Schedule};
 
-use crate::harness::{Role, SHORT_LEASE, Store, Worker, backlog};
-use crate::support::{Gate, Seen, ms, secs};
+use crate::support::sql::{Role, SHORT_LEASE, Worker};
+use crate::support::{Backend, Seen, backlog, ms, secs};
 
 suite! {
-    any: [a_long_run_is_not_overlapped],
-    durable: [
+    sql: [
         five_processes_killed_at_random_fire_each_tick_once,
         ticks_that_were_missed_run_once,
         frequent_restarts_do_not_put_a_tick_off,
@@ -19,7 +18,7 @@ suite! {
     ],
 }
 
-async fn ticking(store: &Store, period: Duration, ticks: &Seen<SystemTime>) -> Host {
+async fn ticking(store: &Backend, period: Duration, ticks: &Seen<SystemTime>) -> Host {
     let ticks = ticks.clone();
     let builder = store.builder().schedule("tick", Schedule::every(period), move |cx| {
         ticks.push(cx.published_at());
@@ -33,25 +32,7 @@ async fn next_tick(host: &Host) -> SystemTime {
     backlog(host, "tick").await.next_tick.unwrap()
 }
 
-async fn a_long_run_is_not_overlapped(store: &Store) {
-    let (runs, gate) = (Seen::new(), Gate::default());
-    let mut hosts = Vec::new();
-    for _ in 0..if store.is_durable() { 2 } else { 1 } {
-        let (runs, gate) = (runs.clone(), gate.clone());
-        let builder = store.builder().schedule("tick", Schedule::every(ms(20)), move |cx| {
-            runs.push(cx.published_at());
-            gate.wait()
-        });
-        hosts.push(builder.start().await.unwrap());
-    }
-    let first = runs.wait_for(1).await[0];
-    eventually!(hosts[0].schedules()[0].2 > first + ms(210));
-    assert_eq!(runs.count(), 1);
-    gate.open();
-    assert!(runs.wait_for(2).await[1] > first + ms(200));
-}
-
-async fn five_processes_killed_at_random_fire_each_tick_once(store: &Store) {
+async fn five_processes_killed_at_random_fire_each_tick_once(store: &Backend) {
     const PERIOD: u64 = 100_000;
     let ticks = Some(Duration::from_micros(PERIOD));
     let spawn = |name| Worker::spawn(Role { lease: SHORT_LEASE, ticks, ..store.role(name) });
@@ -77,7 +58,7 @@ async fn five_processes_killed_at_random_fire_each_tick_once(store: &Store) {
     assert!(in_step > times.len() / 2, "{times:?}");
 }
 
-async fn ticks_that_were_missed_run_once(store: &Store) {
+async fn ticks_that_were_missed_run_once(store: &Backend) {
     let (ticks, operator) = (Seen::new(), store.client().await);
     let host = ticking(store, ms(200), &Seen::new()).await;
     next_tick(&host).await;
@@ -91,7 +72,7 @@ async fn ticks_that_were_missed_run_once(store: &Store) {
     assert!(ticks[1] >= missed + ms(800), "{ticks:?}");
 }
 
-async fn frequent_restarts_do_not_put_a_tick_off(store: &Store) {
+async fn frequent_restarts_do_not_put_a_tick_off(store: &Backend) {
     let (ticks, mut due) = (Seen::new(), None);
     eventually!({
         let host = ticking(store, ms(600), &ticks).await;
@@ -104,7 +85,7 @@ async fn frequent_restarts_do_not_put_a_tick_off(store: &Store) {
     assert_eq!(ticks.all()[0], due.unwrap());
 }
 
-async fn a_new_rule_holds_from_the_start(store: &Store) {
+async fn a_new_rule_holds_from_the_start(store: &Backend) {
     let ticks = Seen::new();
     for hours in [2, 1, 3] {
         let (period, began) = (secs(hours * 3600), SystemTime::now());
@@ -119,7 +100,7 @@ async fn a_new_rule_holds_from_the_start(store: &Store) {
     assert_eq!(ticks.count(), 0);
 }
 
-async fn an_old_build_that_leaves_does_not_delay_the_new_rule(store: &Store) {
+async fn an_old_build_that_leaves_does_not_delay_the_new_rule(store: &Backend) {
     let ticks = Seen::new();
     let _new = ticking(store, ms(50), &ticks).await;
     ticks.wait_for(1).await;

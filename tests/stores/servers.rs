@@ -6,10 +6,11 @@ use sidework::{ErrorKind, Publication, Settings};
 use sqlx::postgres::PgPoolOptions;
 
 use crate::connecting::at;
-use crate::harness::{
-    Act, OTHER_CLIENTS, Role, SHORT_LEASE, Server, Store, Task, Worker, backlog, letters, sorted,
+use crate::support::sql::{Act, OTHER_CLIENTS, Role, SHORT_LEASE, Server, Task, Worker};
+use crate::support::{
+    Backend, Gate, Number, Seen, assert_mentions, backlog, configured, dead_letters, ms, secs,
+    sorted,
 };
-use crate::support::{Gate, Number, Seen, assert_mentions, configured, ms, secs};
 
 suite! {
     server: [
@@ -22,7 +23,7 @@ suite! {
     ],
 }
 
-async fn tls_verifies_the_server(_: &Store) {
+async fn tls_verifies_the_server(_: &Backend) {
     let mut server = Server::cluster();
     let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 \
         -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
@@ -45,7 +46,7 @@ async fn tls_verifies_the_server(_: &Store) {
     assert_mentions(plain.start().await.unwrap_err(), &["no encryption"]);
 }
 
-async fn a_crash_or_a_full_disk_of_the_server_loses_nothing(_: &Store) {
+async fn a_crash_or_a_full_disk_of_the_server_loses_nothing(_: &Backend) {
     let mut server = Server::cluster();
     // Left to these settings, the crash would take back the last commit.
     server.start("--synchronous_commit=off --wal_writer_delay=10s", "3000000").await;
@@ -70,7 +71,7 @@ async fn a_crash_or_a_full_disk_of_the_server_loses_nothing(_: &Store) {
     assert_eq!(sorted(seen.wait_for(stored as usize + 1).await), Vec::from_iter(0..=stored));
 }
 
-async fn pgbouncer_works_in_transaction_mode(store: &Store) {
+async fn pgbouncer_works_in_transaction_mode(store: &Backend) {
     let pooler = Server::pgbouncer(store).await;
     let role = |name| Role { url: pooler.url.clone(), attempts: 2, ..store.role(name) };
     let doomed = Worker::start(Role { lease: SHORT_LEASE, ..role("doomed") }).await;
@@ -84,7 +85,7 @@ async fn pgbouncer_works_in_transaction_mode(store: &Store) {
     let seen = Seen::new();
     let listening = configured(|config| {
         config.store.url = Some(pooler.url.clone());
-        config.store.listen_url.clone_from(&store.url);
+        config.store.listen_url.clone_from(&store.config.store.url);
     });
     let _listening = listening.subscribe("direct", seen.numbers()).start().await.unwrap();
     web.bus().publish(Number(1)).await.unwrap();
@@ -99,13 +100,13 @@ async fn pgbouncer_works_in_transaction_mode(store: &Store) {
         assert!(!log.contains("cannot ") && !log.contains("ERROR"), "{log}");
     }
     assert_eq!(sorted(store.numbers("done")), Vec::from_iter((0..40).chain([100])));
-    letters(&web, 0).await;
+    dead_letters(&web, 0).await;
     let listeners = "SELECT count(*) FROM pg_stat_activity \
         WHERE datname = current_database() AND query LIKE 'LISTEN%'";
     assert!(store.sql().await.number(listeners).await >= 1);
 }
 
-async fn the_hooks_of_a_pool_can_choose_the_schema(store: &Store) {
+async fn the_hooks_of_a_pool_can_choose_the_schema(store: &Backend) {
     let mut sql = store.sql().await;
     sql.run("CREATE SCHEMA jobs").await;
     let pool = PgPoolOptions::new().after_connect(|connection, _| {
@@ -121,7 +122,7 @@ async fn the_hooks_of_a_pool_can_choose_the_schema(store: &Store) {
     assert_eq!(store.rows("pg_tables WHERE schemaname = 'public'").await, 0);
 }
 
-async fn an_idle_host_with_100_subscribers_keeps_few_connections(store: &Store) {
+async fn an_idle_host_with_100_subscribers_keeps_few_connections(store: &Backend) {
     let seen = Seen::new();
     let builder =
         (0..100).fold(store.builder(), |it, n| it.subscribe(n.to_string(), seen.numbers()));
@@ -136,7 +137,7 @@ async fn an_idle_host_with_100_subscribers_keeps_few_connections(store: &Store) 
 }
 
 /// It counts the rows that PostgreSQL reads, which no load on the machine changes.
-async fn claims_stay_small_in_large_tables_with_stale_statistics(store: &Store) {
+async fn claims_stay_small_in_large_tables_with_stale_statistics(store: &Backend) {
     const LARGE: i64 = 200_000;
     store.web().await.shutdown().await;
     let (mut sql, mut old) = (store.sql().await, store.sql().await);

@@ -4,13 +4,11 @@ use std::sync::Arc;
 
 use sidework::Publication;
 
-use crate::harness::{
-    Act, OTHER_CLIENTS, Proxy, Role, SHORT_LEASE, Store, Task, Worker, letters, sorted,
-};
-use crate::support::{Number, Seen, assert_mentions, ms, secs};
+use crate::support::sql::{Act, OTHER_CLIENTS, PostgresProxy, Role, SHORT_LEASE, Task, Worker};
+use crate::support::{Backend, Number, Seen, assert_mentions, dead_letters, ms, secs, sorted};
 
 suite! {
-    durable: [
+    sql: [
         other_work_goes_on_beside_suspects,
         a_crash_is_blamed_on_the_suspect_that_ran,
         suspects_get_their_turns_beside_a_backlog,
@@ -24,7 +22,7 @@ suite! {
 }
 
 /// Makes every stored delivery a suspect, as two crashes do.
-async fn make_suspects(store: &Store, crashes: u32) {
+async fn make_suspects(store: &Backend, crashes: u32) {
     store
         .sql()
         .await
@@ -32,7 +30,7 @@ async fn make_suspects(store: &Store, crashes: u32) {
         .await;
 }
 
-async fn other_work_goes_on_beside_suspects(store: &Store) {
+async fn other_work_goes_on_beside_suspects(store: &Backend) {
     let web = store.web().await;
     web.bus().publish_all((0..4).map(|number| Task(number, Act::Hold))).await.unwrap();
     for kill in 1..=2 {
@@ -50,7 +48,7 @@ async fn other_work_goes_on_beside_suspects(store: &Store) {
     store.noted("done", 24).await;
 }
 
-async fn a_crash_is_blamed_on_the_suspect_that_ran(store: &Store) {
+async fn a_crash_is_blamed_on_the_suspect_that_ran(store: &Backend) {
     let web = store.web().await;
     web.bus().publish(Task(0, Act::Hold)).await.unwrap();
     make_suspects(store, 3).await;
@@ -60,7 +58,7 @@ async fn a_crash_is_blamed_on_the_suspect_that_ran(store: &Store) {
         store.noted("start", 4 * kill).await;
     }
     let last = Worker::start(store.role("last")).await;
-    assert_mentions(&letters(&web, 1).await[0], &["crashed 5 times", "[0,"]);
+    assert_mentions(&dead_letters(&web, 1).await[0], &["crashed 5 times", "[0,"]);
     store.noted("start", 11).await;
     assert_eq!(store.rows("sidework_deliveries WHERE crashes = 0").await, 3);
     last.open_gate();
@@ -68,7 +66,7 @@ async fn a_crash_is_blamed_on_the_suspect_that_ran(store: &Store) {
     assert_eq!(sorted(store.numbers("done")), [1, 2, 3]);
 }
 
-async fn suspects_get_their_turns_beside_a_backlog(store: &Store) {
+async fn suspects_get_their_turns_beside_a_backlog(store: &Backend) {
     let (web, seen) = (store.web().await, Seen::new());
     web.bus().publish_all((0..20).map(|number| Task(number, Act::Pass))).await.unwrap();
     make_suspects(store, 2).await;
@@ -84,8 +82,8 @@ async fn suspects_get_their_turns_beside_a_backlog(store: &Store) {
     assert_eq!(seen.wait_for(20).await[..20], Vec::from_iter(0..20));
 }
 
-async fn after_a_freeze_delays_and_polls_are_on_time_again(store: &Store) {
-    let (proxy, seen) = (Proxy::start(store).await, Seen::new());
+async fn after_a_freeze_delays_and_polls_are_on_time_again(store: &Backend) {
+    let (proxy, seen) = (PostgresProxy::start(store).await, Seen::new());
     let host = proxy.builder(|_| ()).subscribe("a", seen.numbers()).start().await.unwrap();
     proxy.freeze();
     tokio::time::sleep(secs(3)).await;
@@ -101,7 +99,7 @@ async fn after_a_freeze_delays_and_polls_are_on_time_again(store: &Store) {
     tokio::time::timeout(secs(10), both).await.unwrap();
 }
 
-async fn a_statement_that_is_given_up_on_is_cancelled_on_the_server(store: &Store) {
+async fn a_statement_that_is_given_up_on_is_cancelled_on_the_server(store: &Backend) {
     store.web().await.shutdown().await;
     let host = store.configured(|config| config.store.timeout = ms(600));
     let host = host.start().await.unwrap();
@@ -120,7 +118,7 @@ async fn a_statement_that_is_given_up_on_is_cancelled_on_the_server(store: &Stor
     assert_eq!(store.rows("sidework_deliveries").await, 0);
 }
 
-async fn idle_processes_commit_a_few_times_for_each_event(store: &Store) {
+async fn idle_processes_commit_a_few_times_for_each_event(store: &Backend) {
     const HOSTS: i64 = 4;
     const EVENTS: i64 = 40;
     let commits = "SELECT xact_commit FROM pg_stat_database WHERE datname = current_database()";
@@ -145,7 +143,7 @@ async fn idle_processes_commit_a_few_times_for_each_event(store: &Store) {
 }
 
 /// It counts the index entries that PostgreSQL reads, which no load on the machine changes.
-async fn a_deep_key_reads_no_more_under_an_open_transaction(store: &Store) {
+async fn a_deep_key_reads_no_more_under_an_open_transaction(store: &Backend) {
     const DEPTH: u32 = 600;
     let seen = Seen::new();
     let host = store.builder().subscribe("a", seen.handler(|number: Arc<Number>, _| number.0));

@@ -5,11 +5,13 @@ use std::time::Duration;
 use sidework::{ErrorKind, Filter, Publication, Settings};
 use sqlx::Connection;
 
-use crate::harness::{Kind, Sql, Store, letters, sorted};
-use crate::support::{Number, Seen, assert_mentions, builder, ms};
+use crate::support::sql::Sql;
+use crate::support::{
+    Backend, Kind, Number, Seen, assert_mentions, builder, dead_letters, ms, sorted,
+};
 
 suite! {
-    durable: [
+    sql: [
         an_event_shares_the_fate_of_its_transaction,
         a_transaction_needs_a_store_and_no_local_subscriber,
         a_dropped_call_leaves_no_transaction_open,
@@ -19,7 +21,7 @@ suite! {
     server: [an_open_transaction_holds_up_nothing_and_is_not_overlooked],
 }
 
-async fn an_event_shares_the_fate_of_its_transaction(store: &Store) {
+async fn an_event_shares_the_fate_of_its_transaction(store: &Backend) {
     let seen = Seen::new();
     let host = store.builder().subscribe("a", seen.numbers()).start().await.unwrap();
     let mut sql = store.sql().await;
@@ -47,7 +49,7 @@ async fn an_event_shares_the_fate_of_its_transaction(store: &Store) {
     assert_eq!((sorted(seen.all()), store.rows("orders").await), (vec![1, 3], 2));
 }
 
-async fn a_transaction_needs_a_store_and_no_local_subscriber(store: &Store) {
+async fn a_transaction_needs_a_store_and_no_local_subscriber(store: &Backend) {
     let local =
         store.builder().subscribe_with("a", Settings::new().local(true), Seen::new().numbers());
     for (builder, cause) in [(local, "is local"), (builder(), "store")] {
@@ -60,7 +62,7 @@ async fn a_transaction_needs_a_store_and_no_local_subscriber(store: &Store) {
     }
 }
 
-async fn a_dropped_call_leaves_no_transaction_open(store: &Store) {
+async fn a_dropped_call_leaves_no_transaction_open(store: &Backend) {
     let builder = store.configured(|config| config.store.consume = false);
     let host = builder.subscribe("a", Seen::new().numbers()).start().await.unwrap();
     let (bus, mut rng, mut dropped) = (host.bus(), fastrand::Rng::with_seed(1), 0);
@@ -101,16 +103,16 @@ async fn a_dropped_call_leaves_no_transaction_open(store: &Store) {
     assert_eq!(store.rows("sidework_deliveries").await, before + 1);
 }
 
-async fn unheard_events_are_kept_all_or_none(store: &Store) {
+async fn unheard_events_are_kept_all_or_none(store: &Backend) {
     let host = store.client().await;
     let refuse_repeats = "CREATE UNIQUE INDEX once ON sidework_dead_letters (payload)";
     store.sql().await.run(refuse_repeats).await;
     let error = host.bus().publish_all([1, 2, 2].map(Number)).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Store);
-    letters(&host, 0).await;
+    dead_letters(&host, 0).await;
 }
 
-async fn a_writer_that_holds_the_file_fails_publish_in_bounded_time(store: &Store) {
+async fn a_writer_that_holds_the_file_fails_publish_in_bounded_time(store: &Backend) {
     let host = store.configured(|config| config.store.timeout = Duration::from_secs(1));
     let host = host.start().await.unwrap();
     let mut sql = store.sql().await;
@@ -121,7 +123,7 @@ async fn a_writer_that_holds_the_file_fails_publish_in_bounded_time(store: &Stor
     host.bus().publish(Number(3)).await.unwrap();
 }
 
-async fn an_open_transaction_holds_up_nothing_and_is_not_overlooked(store: &Store) {
+async fn an_open_transaction_holds_up_nothing_and_is_not_overlooked(store: &Backend) {
     let seen = Seen::new();
     let host = store.configured(|config| config.store.lease = ms(2000));
     let host = host.subscribe("a", seen.numbers()).start().await.unwrap();

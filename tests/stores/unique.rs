@@ -3,8 +3,8 @@
 use sidework::{Host, Publication};
 use sqlx::{ConnectOptions, Connection};
 
-use crate::harness::{OTHER_CLIENTS, Store, backlog};
-use crate::support::{Number, Seen, assert_mentions, ms, secs};
+use crate::support::sql::OTHER_CLIENTS;
+use crate::support::{Backend, Number, Seen, assert_mentions, backlog, ms, secs};
 
 suite! {
     server: [
@@ -21,7 +21,7 @@ fn unique(number: u32) -> Publication<Number> {
 }
 
 /// A paused subscriber, for which `unique(1)` waits.
-async fn with_one_waiting(store: &Store) -> (Host, Seen<u32>) {
+async fn with_one_waiting(store: &Backend) -> (Host, Seen<u32>) {
     let seen = Seen::new();
     let host = store.builder().subscribe("a", seen.numbers()).start().await.unwrap();
     host.pause("a").await.unwrap();
@@ -29,11 +29,12 @@ async fn with_one_waiting(store: &Store) -> (Host, Seen<u32>) {
     (host, seen)
 }
 
-async fn a_duplicate_in_a_transaction_runs_if_the_first_starts_before_the_commit(store: &Store) {
+async fn a_duplicate_in_a_transaction_runs_if_the_first_starts_before_the_commit(store: &Backend) {
     let (host, seen) = with_one_waiting(store).await;
     let mut db = store.postgres().connect().await.unwrap();
     let mut transaction = db.begin().await.unwrap();
-    assert!(host.bus().publish_in(&mut transaction, unique(2)).await.unwrap_err().is_duplicate());
+    let error = host.bus().publish_in(&mut transaction, unique(2)).await.unwrap_err();
+    assert!(error.is_duplicate() && error.may_have_been_stored());
     host.resume("a").await.unwrap();
     seen.wait_for(1).await;
     transaction.commit().await.unwrap();
@@ -41,7 +42,7 @@ async fn a_duplicate_in_a_transaction_runs_if_the_first_starts_before_the_commit
     assert_eq!(store.rows("sidework_duplicates").await, 0);
 }
 
-async fn a_duplicate_in_a_transaction_adds_no_run_while_the_first_still_waits(store: &Store) {
+async fn a_duplicate_in_a_transaction_adds_no_run_while_the_first_still_waits(store: &Backend) {
     let (host, seen) = with_one_waiting(store).await;
     let mut db = store.postgres().connect().await.unwrap();
     let mut transaction = db.begin().await.unwrap();
@@ -52,7 +53,7 @@ async fn a_duplicate_in_a_transaction_adds_no_run_while_the_first_still_waits(st
     assert_eq!(seen.all(), [1]);
 }
 
-async fn a_duplicate_leaves_a_repeatable_read_transaction_usable(store: &Store) {
+async fn a_duplicate_leaves_a_repeatable_read_transaction_usable(store: &Backend) {
     store.client().await.shutdown().await;
     for level in ["REPEATABLE READ", "SERIALIZABLE"] {
         let mut db = store.postgres().connect().await.unwrap();
@@ -75,7 +76,7 @@ async fn a_duplicate_leaves_a_repeatable_read_transaction_usable(store: &Store) 
     }
 }
 
-async fn publishers_that_wait_for_a_key_hold_up_nothing_and_leak_nothing(store: &Store) {
+async fn publishers_that_wait_for_a_key_hold_up_nothing_and_leak_nothing(store: &Backend) {
     let host = store.configured(|config| {
         config.store.timeout = secs(3);
         config.store.consume = false;
@@ -106,7 +107,7 @@ async fn publishers_that_wait_for_a_key_hold_up_nothing_and_leak_nothing(store: 
     assert_eq!(backlog(&host, "a").await.waiting, 3);
 }
 
-async fn a_serializable_database_fails_no_publisher(store: &Store) {
+async fn a_serializable_database_fails_no_publisher(store: &Backend) {
     let name = store.postgres().get_database().unwrap().to_owned();
     let strict = format!("ALTER DATABASE {name} SET default_transaction_isolation = serializable");
     store.sql().await.run(&strict).await;

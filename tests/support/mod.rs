@@ -2,26 +2,33 @@
 
 #![allow(dead_code, unused_imports, unused_macros, reason = "each binary uses a part of this")]
 
+#[macro_use]
+mod waiting;
+#[macro_use]
+mod backend;
 mod child;
 mod logs;
 mod probes;
 mod proxy;
+#[cfg(feature = "rabbitmq")]
+pub(crate) mod rabbitmq;
+#[cfg(feature = "admin")]
+pub(crate) mod shop;
+#[cfg(all(unix, feature = "postgres", feature = "sqlite"))]
+#[macro_use]
+pub(crate) mod sql;
 
-use std::cell::OnceCell;
-use std::io::Write;
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use sidework::{Builder, Config, Counts, Event, Host, JobResult, Settings};
 
+pub(crate) use backend::{Backend, Kind, backlog, dead_letters, retrying, run_on, sorted};
 pub(crate) use child::{Child, block_on};
 pub(crate) use logs::Logs;
 pub(crate) use probes::{Blocker, Gate, Peak, Seen};
 pub(crate) use proxy::{Chunk, Proxy, Treatment};
-
-/// How long a test may take in real time before it counts as hung.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) use waiting::{PATIENCE, with_deadline};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Number(pub(crate) u32);
@@ -30,14 +37,13 @@ impl Event for Number {
     const NAME: &'static str = "number";
 }
 
-/// A builder that ignores the environment. It also sets up logging and the watchdog.
+/// A builder that ignores the environment. It also sets up logging.
 pub(crate) fn builder() -> Builder {
     configured(|_| ())
 }
 
 pub(crate) fn configured(change: impl FnOnce(&mut Config)) -> Builder {
     logs::install();
-    watch_for_hang();
     let mut config = Config::default();
     change(&mut config);
     Host::builder().config(config)
@@ -59,13 +65,6 @@ pub(crate) const fn secs(seconds: u64) -> Duration {
 /// On the paused clock, returns once no task can make progress. It moves the clock by 1 ms.
 pub(crate) async fn settle() {
     tokio::time::sleep(ms(1)).await;
-}
-
-/// Waits for a state that sends no signal.
-pub(crate) async fn until(mut holds: impl FnMut() -> bool) {
-    while !holds() {
-        tokio::time::sleep(ms(1)).await;
-    }
 }
 
 /// Polls a future once, and tells whether it is still pending.
@@ -118,25 +117,6 @@ pub(crate) fn paused_runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().start_paused(true).build().unwrap()
 }
 
-/// Ends the process if this test's thread outlives [`PATIENCE`]. A tokio timeout would not do: the
-/// clock may be paused, or the runtime stuck.
-fn watch_for_hang() {
-    thread_local!(static ALIVE: OnceCell<mpsc::Sender<()>> = const { OnceCell::new() });
-    ALIVE.with(|alive| {
-        alive.get_or_init(|| {
-            let (sender, receiver) = mpsc::channel();
-            let test = std::thread::current().name().unwrap_or_default().to_owned();
-            std::thread::spawn(move || {
-                if receiver.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
-                    let _ = writeln!(std::io::stderr(), "test {test} hangs");
-                    std::process::exit(101);
-                }
-            });
-            sender
-        });
-    });
-}
-
 /// Asserts these outcomes, that there are no others, and that `accepted` is their sum.
 macro_rules! assert_counts {
     ($counts:expr $(, $outcome:ident: $count:expr)* $(,)?) => {{
@@ -146,22 +126,20 @@ macro_rules! assert_counts {
         assert_eq!($counts, expected);
     }};
 }
-pub(crate) use assert_counts;
 
 /// Runs each named async function as a test on both runtime flavours, in real time.
 macro_rules! on_both_flavours {
     ($($test:ident),+ $(,)?) => {$(
         mod $test {
-            #[tokio::test]
+            #[apply(async_test)]
             async fn current_thread() {
                 super::$test().await;
             }
 
-            #[tokio::test(flavor = "multi_thread", worker_threads = 3)]
+            #[apply(threaded_test)]
             async fn multi_thread() {
                 super::$test().await;
             }
         }
     )+};
 }
-pub(crate) use on_both_flavours;

@@ -117,7 +117,7 @@ impl Blocker {
     }
 
     pub(crate) async fn has_blocked(&self, threads: usize) {
-        super::until(|| *self.blocked.lock() >= threads).await;
+        eventually!(*self.blocked.lock() >= threads);
     }
 }
 

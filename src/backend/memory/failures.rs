@@ -37,7 +37,7 @@ impl FailedDelivery {
         record
     }
 
-    /// Two replays of one id may have different payloads, so the address counts too.
+    /// The id and the payload's pointer, since replays of one id may differ in payload.
     fn identity(&self) -> (EventId, usize) {
         (self.record.id, Arc::as_ptr(&self.payload).cast::<()>().addr())
     }

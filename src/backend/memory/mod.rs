@@ -158,7 +158,7 @@ impl Records for Memory {
     }
 }
 
-/// Its fleet is this process, whose host pauses and cancels work in the executors themselves.
+/// Only ticks: in memory, the host pauses and cancels work in the executors directly.
 #[async_trait]
 impl Fleet for Memory {
     async fn read_tick(&self, tick: &Message, own: TickState) -> Result<TickState, Error> {

@@ -40,7 +40,7 @@ impl<'a> Reservation<'a> {
         stall_timeout: Duration,
     ) -> Result<Self, Error> {
         let limit = Limit::of(placement);
-        // That delayed work does not start is no stall.
+        // Reaching `max_deferred` is not a stall.
         let stall_timeout = (limit == Limit::Capacity).then_some(stall_timeout);
         let mut admissions = SmallVec::with_capacity(inboxes.len());
         for Inbox(executor) in inboxes {

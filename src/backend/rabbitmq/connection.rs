@@ -114,7 +114,7 @@ impl BrokerConnection {
     async fn connect_to_any_node(&self) -> Result<Connection, Error> {
         let (mut error, mut is_any_down) = (super::timed_out(), false);
         for _ in &self.nodes {
-            // Also after a success: a connection that is lost has probably lost its node.
+            // Always the next node: a lost connection suggests that its node is down.
             let node = self.next_node.fetch_add(1, Ordering::Relaxed) % self.nodes.len();
             let connect = async {
                 let properties =

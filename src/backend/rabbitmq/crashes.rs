@@ -29,7 +29,7 @@ use crate::error::Error;
 use crate::event::Micros;
 
 pub(super) const NAME: &str = "crashes";
-/// The first crash leaves no mark, so this makes five, as on a store.
+/// The first crash leaves no mark, so four marks are five crashes, as on a store.
 pub(super) const MARKS_TO_GIVE_UP: usize = 4;
 
 const TASK: &str = "count the crashes of messages";
@@ -38,7 +38,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(2);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
 /// How long to look for a mark that is to go. Another process may hold the marks for a moment.
 const LONGEST_SEARCH: Duration = Duration::from_secs(5);
-/// By then its message has been purged, or settled by a process that died soon after.
+/// Marks expire after this: their message was purged, or settled just before a crash.
 const LONGEST_LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// What is the same at each delivery of a message to a subscriber.

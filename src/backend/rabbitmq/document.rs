@@ -23,7 +23,7 @@ const LONGEST_REWRITE: Duration = Duration::from_secs(1);
 
 /// The messages of a document, unacknowledged.
 pub(super) struct Document<'a> {
-    connections: Connections<'a>,
+    connections: ConnectionPair<'a>,
     channel: Channel,
     queue: ShortString,
     held: usize,
@@ -31,7 +31,7 @@ pub(super) struct Document<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Connections<'a> {
+pub(super) struct ConnectionPair<'a> {
     pub(super) consuming: &'a BrokerConnection,
     pub(super) publishing: &'a BrokerConnection,
     pub(super) config: &'a RabbitMqConfig,
@@ -40,7 +40,7 @@ pub(super) struct Connections<'a> {
 impl<'a> Document<'a> {
     /// Also gives the parts of the document, oldest first.
     pub(super) async fn hold<T: DeserializeOwned>(
-        connections: Connections<'a>,
+        connections: ConnectionPair<'a>,
         name: &str,
     ) -> Result<(Self, Vec<T>), Error> {
         let (connection, queue) =
@@ -70,7 +70,7 @@ impl<'a> Document<'a> {
 
     /// Leaves the document as it was found, which is `document`.
     pub(super) async fn give_back(self, document: &impl Serialize) -> Result<(), Error> {
-        // Reading must work during an alarm too.
+        // With a timeout, since a broker's alarm must not block reading.
         if self.must_rewrite
             && let Ok(Ok(())) = timeout(LONGEST_REWRITE, self.write(document)).await
         {

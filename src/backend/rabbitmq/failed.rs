@@ -30,13 +30,13 @@ pub(super) struct FailedMessage {
     pub(super) error: String,
     pub(super) failed_at: Micros,
     /// `None` for a failure of EasyNetQ.
-    pub(super) origin: Option<Origin>,
+    pub(super) origin: Option<FailureSource>,
 }
 
 /// What sidework adds. EasyNetQ ignores members that it does not know.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(super) struct Origin {
+pub(super) struct FailureSource {
     pub(super) service: String,
     pub(super) event: String,
     pub(super) subscriber: Option<String>,
@@ -55,7 +55,7 @@ struct Body {
     #[serde(default)]
     basic_properties: Properties,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    sidework: Option<Origin>,
+    sidework: Option<FailureSource>,
 }
 
 /// An absent property is left out: EasyNetQ 8 throws on a null, and 7 takes it for a value.
@@ -70,7 +70,7 @@ impl FailedMessage {
         exchange: &str,
         queue: &str,
         error: String,
-        origin: Origin,
+        origin: FailureSource,
     ) -> Self {
         let (exchange, queue) = (exchange.to_owned(), queue.to_owned());
         Self { original, exchange, queue, error, failed_at: Micros::now(), origin: Some(origin) }
@@ -93,7 +93,7 @@ impl FailedMessage {
         }
     }
 
-    /// Its body is the original's, so no limit on size that let that in refuses this.
+    /// The copy has the original's body, so it passes any size limit that the original did.
     pub(super) fn to_own_queue(&self, config: &RabbitMqConfig) -> Outgoing {
         let mut headers = self.original.own_headers();
         headers.insert(FAILURE.into(), text(&self.error_message(config, None)));

@@ -161,7 +161,7 @@ impl Broker {
         while let Some(found) = self.find(scan, &filter).await? {
             earlier.push(found);
         }
-        // An id that comes from a correlation id may be broker by other events. A payload that
+        // An id that comes from a correlation id may be shared by other events. A payload that
         // matches no dead letter has been corrected, and replaces them only if they are all the
         // same.
         let value = |json: &str| serde_json::from_str::<serde_json::Value>(json).ok();

@@ -52,7 +52,7 @@ impl AmqpMessage {
         }
     }
 
-    /// Also gives the reason why no handler should see it, if there is one.
+    /// Parses a message, and gives its defect if no handler should see it.
     pub(super) fn received(delivery: lapin::message::Delivery) -> (Self, Option<&'static str>) {
         Self::of_parts(delivery.routing_key, delivery.properties, delivery.data)
     }

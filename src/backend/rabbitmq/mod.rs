@@ -51,7 +51,7 @@ use crate::error::{Error, ErrorKind};
 use crate::event::Message;
 use crate::health::Health;
 use connection::BrokerConnection;
-use document::Connections;
+use document::ConnectionPair;
 use feed::Feed;
 use queues::Arguments;
 use registry::Registry;
@@ -122,7 +122,7 @@ impl RabbitMq {
         tokio::try_join!(consuming.reach(), publishing.reach())?;
         if is_tool {
             let connections =
-                Connections { consuming: &consuming, publishing: &publishing, config };
+                ConnectionPair { consuming: &consuming, publishing: &publishing, config };
             routes = Registry::read(connections).await?.routes;
         }
 
@@ -194,8 +194,8 @@ impl Broker {
         self.feeds.iter().filter(|feed| self.config.consume || feed.subscription.every_replica)
     }
 
-    fn connections(&self) -> Connections<'_> {
-        Connections {
+    fn connections(&self) -> ConnectionPair<'_> {
+        ConnectionPair {
             consuming: &self.consuming,
             publishing: &self.publishing,
             config: &self.config,
@@ -209,9 +209,19 @@ impl Broker {
             .map_err(|_| timed_out())?
     }
 
-    fn origin(&self, event: &str, subscriber: Option<&str>, attempts: u32) -> failed::Origin {
+    fn origin(
+        &self,
+        event: &str,
+        subscriber: Option<&str>,
+        attempts: u32,
+    ) -> failed::FailureSource {
         let (service, event) = (self.config.service().to_owned(), event.to_owned());
-        failed::Origin { service, event, subscriber: subscriber.map(str::to_owned), attempts }
+        failed::FailureSource {
+            service,
+            event,
+            subscriber: subscriber.map(str::to_owned),
+            attempts,
+        }
     }
 
     /// If the broker is out of reach, they are left to expire.

@@ -37,7 +37,7 @@ pub(super) struct Pass<'a> {
     arguments: Arguments,
     /// How many acknowledgements it has sent.
     acknowledged: u64,
-    /// What comes later, such as a replay that failed again, is left alone.
+    /// Messages still to fetch. Those added since the start, such as failed replays, are not read.
     left: u32,
     /// How many messages the queue has once they are back.
     expected: u32,
@@ -187,7 +187,7 @@ impl<'a> Pass<'a> {
         let Some(copy) = self.undecided.remove(&tag) else { return Ok(()) };
         let sent = async { Ok(self.broker.copies.begin(copy, None).await.boxed()) };
         self.unconfirmed.push_back((tag, self.broker.in_time(sent).await?));
-        // At once where it can be, since a crash doubles each message whose copy has been stored.
+        // Acknowledge early, since a crash duplicates each message whose copy has been stored.
         self.acknowledge_confirmed(MOST_UNCONFIRMED).await
     }
 
@@ -235,7 +235,7 @@ impl<'a> Pass<'a> {
             timeout(limit, async { while self.acknowledge_confirmed(0).await.is_err() {} }).await;
         let all = BasicNackOptions { multiple: true, requeue: true };
         connection.in_time(self.channel.basic_nack(0, all)).await?;
-        // The broker does not answer that, and takes its time. See invariant 1 of the scan.
+        // A nack has no reply, so poll until the messages are back (invariant 1 of the scan).
         let (mut seen, mut seen_at) = (0, Instant::now());
         while let Some(queue) = connection.inspect_queue(&self.channel, &self.queue).await? {
             if std::mem::replace(&mut seen, queue.message_count()) != seen {

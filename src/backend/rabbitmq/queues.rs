@@ -29,7 +29,7 @@ pub(super) enum Rejection {
 }
 
 impl Rejection {
-    /// By the broker's words, since its code is the same for the last two.
+    /// By the error's text, since `Missing` and `Unavailable` share one code.
     pub(super) fn of(error: &Error) -> Option<Self> {
         let words = [
             ("ACCESS_REFUSED - ", Self::Denied),

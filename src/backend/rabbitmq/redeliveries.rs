@@ -36,7 +36,7 @@ impl<'a> Redeliveries<'a> {
         Self { broker, consumer, marked, suspects, running: None, has_returned: false }
     }
 
-    /// Gives the redelivery of each, by its tag.
+    /// Gives a decision for each, by its tag.
     pub(super) async fn decide(
         &mut self,
         subscriber: &str,
@@ -46,19 +46,19 @@ impl<'a> Redeliveries<'a> {
         if messages.is_empty() {
             return decisions;
         }
-        let prints: Vec<_> =
+        let fingerprints: Vec<_> =
             messages.iter().map(|it| Fingerprint::of(subscriber, &it.amqp)).collect();
-        let counts = self.broker.mark(self.consumer, &prints, 0).await;
-        for (print, message) in prints.into_iter().zip(messages) {
-            let redelivery = match counts.get(&print).copied().unwrap_or(0) {
+        let counts = self.broker.mark(self.consumer, &fingerprints, 0).await;
+        for (fingerprint, message) in fingerprints.into_iter().zip(messages) {
+            let redelivery = match counts.get(&fingerprint).copied().unwrap_or(0) {
                 0 => Redelivery::Run,
                 MARKS_TO_GIVE_UP.. => Redelivery::GiveUp,
                 _ => Redelivery::Wait,
             };
             let tag = message.tag;
             match redelivery {
-                Redelivery::Wait => self.suspects.push_back((print, message)),
-                _ => drop(self.marked.insert(tag, (print, message))),
+                Redelivery::Wait => self.suspects.push_back((fingerprint, message)),
+                _ => drop(self.marked.insert(tag, (fingerprint, message))),
             }
             decisions.insert(tag, redelivery);
         }
@@ -74,10 +74,10 @@ impl<'a> Redeliveries<'a> {
         &mut self,
         permit: OwnedSemaphorePermit,
     ) -> Option<Arc<LeasedMessage>> {
-        let (print, message) = self.suspects.pop_front()?;
-        self.broker.mark(self.consumer, &[print], usize::MAX).await;
+        let (fingerprint, message) = self.suspects.pop_front()?;
+        self.broker.mark(self.consumer, &[fingerprint], usize::MAX).await;
         self.running = Some((message.tag, permit));
-        self.marked.insert(message.tag, (print, Arc::clone(&message)));
+        self.marked.insert(message.tag, (fingerprint, Arc::clone(&message)));
         Some(message)
     }
 
@@ -92,8 +92,8 @@ impl<'a> Redeliveries<'a> {
             return;
         }
         self.running.take_if(|(running, _)| *running == tag);
-        if let Some((print, _)) = self.marked.remove(&tag) {
-            self.broker.crashes.remove((print, is_returned.then_some(self.consumer)));
+        if let Some((fingerprint, _)) = self.marked.remove(&tag) {
+            self.broker.crashes.remove((fingerprint, is_returned.then_some(self.consumer)));
             self.has_returned |= is_returned;
         }
     }
@@ -108,9 +108,9 @@ impl<'a> Redeliveries<'a> {
     /// A lost channel is no crash. But handlers that ran into the broker's consumer timeout would
     /// do so again and again, so their marks stay.
     pub(super) fn channel_lost(&mut self, has_timed_out: bool) {
-        for (_, (print, message)) in self.marked.drain() {
+        for (_, (fingerprint, message)) in self.marked.drain() {
             if !(has_timed_out && message.has_started()) {
-                self.broker.crashes.remove((print, Some(self.consumer)));
+                self.broker.crashes.remove((fingerprint, Some(self.consumer)));
             }
         }
     }

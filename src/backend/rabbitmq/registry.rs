@@ -12,7 +12,7 @@ use lapin::types::{FieldTable, ShortString};
 use serde::{Deserialize, Serialize};
 
 use super::Broker;
-use super::document::{Connections, Document};
+use super::document::{ConnectionPair, Document};
 use super::route::Route;
 use super::topology::Binding;
 use crate::error::Error;
@@ -26,7 +26,7 @@ pub(super) struct Registry {
 }
 
 impl Registry {
-    pub(super) async fn read(connections: Connections<'_>) -> Result<Self, Error> {
+    pub(super) async fn read(connections: ConnectionPair<'_>) -> Result<Self, Error> {
         let (held, registry) = Self::hold(connections, true).await?;
         held.give_back(&registry).await.map(|()| registry)
     }
@@ -34,7 +34,7 @@ impl Registry {
     /// If it `waits`, it tries again while it finds nothing, since another process may hold the
     /// messages.
     pub(super) async fn hold(
-        connections: Connections<'_>,
+        connections: ConnectionPair<'_>,
         waits: bool,
     ) -> Result<(Document<'_>, Self), Error> {
         let mut tries = if waits { 20 } else { 1 };

@@ -21,7 +21,7 @@ use crate::error::Error;
 pub(super) const WINDOW: usize = 2048;
 /// How many bytes of bodies may await their turn or their confirm.
 const WINDOW_BYTES: usize = 16 << 20;
-/// Topics can be without number, and each has an error exchange.
+/// Caps the cache of declarations, since each topic has an error exchange.
 const MOST_REMEMBERED: usize = 1000;
 
 #[derive(Clone)]
@@ -40,7 +40,7 @@ pub(super) enum Confirmed {
     Returned,
 }
 
-/// Whether any message of one call has left the process. Once the caller has asked, no more will.
+/// Whether any message of one publish call has been sent. After `end`, no more are sent.
 #[derive(Default)]
 pub(super) struct Progress(AtomicU8);
 

@@ -59,7 +59,7 @@ impl Broker {
         Ok(backlogs)
     }
 
-    /// A quorum queue that is slow to answer counts as empty. To make sure, it takes the message.
+    /// A slow quorum queue reports itself as empty. `takes_marker` checks with a get and a nack.
     pub(super) async fn is_paused(
         &self,
         channel: &Channel,

@@ -10,7 +10,7 @@ const SMALLEST_LIMIT: usize = 64 << 10;
 /// The most rows that one step of a long change moves.
 pub(super) const STEP: usize = 2000;
 
-/// What an item counts for. Its fixed part makes a limit in bytes a limit in number too.
+/// An item's size plus a fixed overhead, so that a limit in bytes also limits the count.
 pub(super) fn weight(bytes: usize) -> usize {
     bytes + 1024
 }

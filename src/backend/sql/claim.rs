@@ -20,7 +20,7 @@ pub(super) struct ClaimId {
 }
 
 /// Claims what the requests ask for, or less, and gives the rows of each. No feed has two requests.
-/// `is_quick` tells that the last claims were.
+/// `is_quick` tells that recent claims had a low latency.
 pub(super) async fn take_rows(
     connections: &Connections,
     id: ClaimId,
@@ -34,7 +34,7 @@ pub(super) async fn take_rows(
     // Each row is dropped as it is read, so that no payload is held twice for long.
     let mut claimed = Vec::with_capacity(requests.len());
     // SQLite's `LIMIT` cannot differ from row to row, and a statement costs it no round trip. A
-    // server that is near answers three round trips sooner than it plans one statement.
+    // nearby server runs a prepared claim, in three trips, faster than it plans a new one.
     let is_single = requests.len() == 1;
     if dialect.is_file || (is_quick && is_single) {
         let picks = picks(dialect, ["$1", "$2", "$3", "$4", "$5"]);

@@ -73,11 +73,12 @@ impl Claimer {
         while !feeds.stopping.is_cancelled() {
             match self.round().await {
                 Ok(None) => {}
-                Ok(Some(time)) => drop(timeout_at(time, feeds.signals.claimer.notified()).await),
+                Ok(Some(time)) => drop(timeout_at(time, feeds.notifiers.claimer.notified()).await),
                 Err(error) => {
                     health.failed(TASK, &error);
-                    // The cursors of the failed requests count as empty.
-                    feeds.signals.wants_poll.store(true, Ordering::Relaxed);
+                    // The failed claim has cleared `may_have_work`, so only a poll finds its rows
+                    // again.
+                    feeds.notifiers.wants_poll.store(true, Ordering::Relaxed);
                     feeds.stopping.run_until_cancelled(sleep(RETRY_AFTER)).await;
                 }
             }
@@ -94,14 +95,14 @@ impl Claimer {
         let Some(owner) = self.lease.owner() else {
             return Ok(Some(Instant::now() + RETRY_AFTER));
         };
-        // A claim is never abandoned, since it may have committed. The rest can be.
+        // Shutdown may interrupt the poll, but no claim: that may have committed.
         match common.feeds.stopping.run_until_cancelled(self.poll_if_due(owner)).await {
             Some(looked) => looked?,
             None => return Ok(None),
         }
         let requests = self.requests(&common.feeds.all);
         if requests.is_empty() {
-            self.has_failed_claim &= common.feeds.signals.wants_poll.load(Ordering::Relaxed);
+            self.has_failed_claim &= common.feeds.notifiers.wants_poll.load(Ordering::Relaxed);
             return Ok(Some(self.poller.next_poll(&common)));
         }
         let is_refusal = |error: &_| common.connections.dialect.class(error) == ErrorClass::Refused;

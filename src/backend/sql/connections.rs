@@ -39,7 +39,7 @@ pub(super) struct Connections {
     permits: Option<Arc<Semaphore>>,
 }
 
-/// With the time since which it has not been used.
+/// A connection, and when it became idle.
 type IdleConnection = (OpenConnection, Instant);
 
 struct OpenConnection {
@@ -300,7 +300,7 @@ impl PooledConnection {
     }
 
     /// Gives deliveries new ids, in the table's order, which puts them behind all others.
-    /// They are now in `lane`. `set` makes the other changes, with the table as `m`.
+    /// `lane` is their old state. `set` makes the other changes, with the table as `m`.
     pub(super) async fn renumber(
         &mut self,
         deliveries: &Table<'_>,
@@ -357,7 +357,7 @@ impl Drop for PooledConnection {
         }
         let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
         let (connections, unanswered) = (self.connections.clone(), self.unanswered);
-        // Kept meanwhile, or callers that give up early could open connections without end.
+        // Held during the clean-up, or callers that give up could open connections without end.
         let guards = std::mem::take(&mut self.guards);
         let closing = if self.in_transaction { "ROLLBACK" } else { "SELECT 1" };
         runtime.spawn(async move {

@@ -39,7 +39,7 @@ impl ClaimCursor {
         }
     }
 
-    /// Gives the id above which to claim. It counts as empty until a wake or the claim says
+    /// Gives the id above which to claim. `may_have_work` is off until a wake or the claim says
     /// otherwise.
     pub(super) fn begin_claim(&mut self) -> i64 {
         self.may_have_work = false;

@@ -38,9 +38,9 @@ pub(crate) struct Dialect {
     pub(super) skip_locked: &'static str,
     /// The column that finds a row fastest.
     pub(super) row: &'static str,
-    /// Gives that column of the delivery `r.id` of subscriber `r.subscriber`, in the state given.
+    /// Gives the `row` of the delivery `r.id` of subscriber `r.subscriber`, in the state given.
     pub(super) find: fn(&str) -> String,
-    /// Runs a query for that column once for each row of a table `r`, and joins up the results.
+    /// Runs a query that selects `row` for each row of a table `r`, and joins up the results.
     pub(super) each: fn(&str, &str) -> String,
     /// Tests that the column before it is among the results of a query.
     pub(super) among: fn(&str) -> String,
@@ -54,7 +54,7 @@ pub(crate) struct Dialect {
     pub(super) new_id: &'static str,
     /// Gives the position of a text in another, or 0.
     pub(super) position: &'static str,
-    /// A file has one writer at a time, no network before it, and finds a delivery by its id alone.
+    /// True for SQLite: one writer at a time, no network, and a delivery is found by its id alone.
     pub(super) is_file: bool,
     /// Classifies the database's own error codes.
     pub(super) classify: fn(&str) -> ErrorClass,
@@ -150,7 +150,7 @@ impl<'a> From<&'a str> for Arg<'a> {
     }
 }
 
-/// ExpectedRows as one parameter, so that a batch takes one statement whatever its values.
+/// Many rows as one parameter, so that a batch takes one statement whatever its values.
 #[derive(Default)]
 pub(crate) struct Table<'a> {
     /// Unless this is empty, the first two columns are their `event_id` and `payload`.
@@ -303,7 +303,7 @@ pub(crate) trait Driver: Send {
 }
 
 /// Takes an encoded wake. An empty one means that anything may have happened.
-pub(crate) type Listener<'a> = dyn Fn(&str) + Send + Sync + 'a;
+pub(crate) type OnWake<'a> = dyn Fn(&str) + Send + Sync + 'a;
 
 /// A database, as a source of connections and of wakes from other processes.
 #[async_trait]
@@ -332,7 +332,7 @@ pub(crate) trait Database: Send + Sync {
     }
 
     /// Passes on what other processes have done, until it fails.
-    async fn listen(&self, heard: &Listener<'_>) -> SqlResult<()>;
+    async fn listen(&self, heard: &OnWake<'_>) -> SqlResult<()>;
 
     /// The statement that sends the list `$1` of encoded wakes to listeners, and its `$2`.
     fn announce(&self) -> Option<(&'static str, &str)>;

@@ -28,7 +28,7 @@ const MOST_UNRECORDED: usize = 4 * LARGEST_CLAIM;
 pub(super) struct Feeds {
     /// Sorted by id.
     pub(super) all: Vec<Arc<Feed>>,
-    pub(super) signals: Arc<Signals>,
+    pub(super) notifiers: Arc<Notifiers>,
     /// How often this process has paused or resumed. Held while an inbox is told.
     pub(super) pause_changes: Mutex<u64>,
     /// Cancelled when nothing more is to be claimed.
@@ -37,10 +37,10 @@ pub(super) struct Feeds {
 
 impl Feeds {
     pub(super) fn new(inboxes: impl Iterator<Item = (i64, Inbox)>) -> Self {
-        let (signals, pause_changes, stopping) = Default::default();
-        let mut all: Vec<_> = inboxes.map(|(id, inbox)| Feed::new(id, inbox, &signals)).collect();
+        let (notifiers, pause_changes, stopping) = Default::default();
+        let mut all: Vec<_> = inboxes.map(|(id, inbox)| Feed::new(id, inbox, &notifiers)).collect();
         all.sort_by_key(|feed| feed.id);
-        Self { all, signals, pause_changes, stopping }
+        Self { all, notifiers, pause_changes, stopping }
     }
 
     pub(super) fn get(&self, subscriber: i64) -> Option<&Arc<Feed>> {
@@ -53,14 +53,14 @@ pub(super) struct Feed {
     pub(super) id: i64,
     pub(super) inbox: Inbox,
     pub(super) state: Mutex<FeedState>,
-    /// The payloads that have been claimed, and have not started.
+    /// Payload bytes of the claimed deliveries that have not started.
     pub(super) waiting_bytes: AtomicUsize,
-    signals: Arc<Signals>,
+    notifiers: Arc<Notifiers>,
 }
 
 /// How feeds call the store's tasks.
 #[derive(Default)]
-pub(super) struct Signals {
+pub(super) struct Notifiers {
     pub(super) claimer: Notify,
     pub(super) wants_poll: AtomicBool,
     pub(super) scheduler: Notify,
@@ -72,7 +72,7 @@ pub(super) struct FeedState {
     pub(super) cursors: ClaimCursors,
     pub(super) next_due: Option<Instant>,
     pub(super) paused: bool,
-    /// Results that wait to be recorded. The second are those that free a key, which takes a lock.
+    /// Results that wait to be recorded. Queue 1 has those that free a key, which takes a lock.
     pub(super) results: [VecDeque<PendingResult>; 2],
     /// Claimed, with no result recorded yet.
     pub(super) held: usize,
@@ -100,7 +100,7 @@ pub(super) struct ClaimRequest {
     pub(super) from: RowState,
     pub(super) after: i64,
     pub(super) count: usize,
-    /// The claim ends with the payload that reaches this.
+    /// The claim stops once its payloads total this.
     pub(super) bytes: usize,
 }
 
@@ -159,7 +159,7 @@ impl Payload for LeasedRow {
 
     fn settle(&self, verdict: Verdict) {
         self.take_payload();
-        let Feed { inbox, state, signals, .. } = &*self.feed;
+        let Feed { inbox, state, notifiers, .. } = &*self.feed;
         let result = PendingResult { receipt: self.receipt, verdict };
         let queue = usize::from(result.frees_key());
         let mut state = state.lock();
@@ -177,16 +177,16 @@ impl Payload for LeasedRow {
             && !std::mem::replace(&mut state.has_notified, true);
         drop(state);
         if is_first_result {
-            signals.writers[queue].notify_one();
+            notifiers.writers[queue].notify_one();
         }
         if calls {
-            signals.claimer.notify_one();
+            notifiers.claimer.notify_one();
         }
     }
 }
 
 impl Feed {
-    fn new(id: i64, inbox: Inbox, signals: &Arc<Signals>) -> Arc<Self> {
+    fn new(id: i64, inbox: Inbox, notifiers: &Arc<Notifiers>) -> Arc<Self> {
         let state = FeedState {
             cursors: Default::default(),
             next_due: None,
@@ -203,8 +203,8 @@ impl Feed {
             window_start: Instant::now(),
             has_notified: false,
         };
-        let (state, signals) = (Mutex::new(state), Arc::clone(signals));
-        Arc::new(Self { id, inbox, state, waiting_bytes: AtomicUsize::new(0), signals })
+        let (state, notifiers) = (Mutex::new(state), Arc::clone(notifiers));
+        Arc::new(Self { id, inbox, state, waiting_bytes: AtomicUsize::new(0), notifiers })
     }
 
     /// Whether a suspect may be waiting, and a worker is free for it or soon will be.
@@ -247,7 +247,7 @@ impl Feed {
         Some(ClaimRequest { from, after: state.cursors[from].begin_claim(), count, bytes })
     }
 
-    /// Records what a request claimed, and tells whether that may start.
+    /// Counts claimed rows in. With `false` they must not start: they would overtake returned ones.
     pub(super) fn received(&self, request: &ClaimRequest, receipts: &[Receipt]) -> bool {
         let bytes: usize = receipts.iter().map(|receipt| receipt.payload_size).sum();
         self.waiting_bytes.fetch_add(bytes, Ordering::Relaxed);

@@ -78,11 +78,11 @@ impl<'a> Insert<'a> {
         &self,
         driver: &mut dyn Driver,
     ) -> SqlResult<PublishResult> {
-        // In a file, nothing can be claimed while this transaction is open.
+        // In SQLite, nothing can be claimed while this transaction is open.
         if !self.has_unique || driver.dialect().is_file {
             return Ok(self.run(driver).await?[0]);
         }
-        // The table's triggers deliver it, or else look at it again at the commit.
+        // The table's triggers insert the delivery, or check a duplicate again at the commit.
         let (insert, table) = self.statement(driver.dialect(), "sidework_duplicates");
         let sql = format!(
             "WITH kept AS ({insert} RETURNING 1) SELECT (SELECT count(*) FROM kept), count(*)

@@ -17,7 +17,7 @@ use super::connections::PooledConnection;
 use super::driver::{Arg, Dialect, Row, SqlResult, Table};
 use super::state::{AWAITS_KEY, HOLDS_KEY, RowState};
 
-/// Subscribers, by their ids, and states that deliveries of theirs have entered.
+/// Whom to wake: pairs of a subscriber's id and a state that its rows have entered.
 pub(super) type Entered = Vec<(i64, RowState)>;
 
 /// A key that has no holder.
@@ -34,8 +34,8 @@ pub(super) struct Keys<'a> {
 }
 
 impl Keys<'_> {
-    /// Blocks the first of each subscriber's arrivals, and gives free keys to them. A subscriber
-    /// that may have more arrivals is among those entered.
+    /// Moves a batch of `Arriving` rows to `Blocked`, and gives them the free keys. A subscriber
+    /// that may have more of them is added to `entered`.
     pub(super) async fn admit_arrivals(
         &mut self,
         subscribers: &[i64],
@@ -125,7 +125,7 @@ impl Keys<'_> {
         for (((subscriber, key), ids), row) in ids_by_key.into_iter().zip(cursors) {
             match row.get::<Option<i64>>(0)? {
                 None => free.push(FreeKey { subscriber, key }),
-                // Their transaction committed after others with higher ids had had their turn.
+                // Rows at or below the cursor committed after higher ids had held the key.
                 Some(cursor) => {
                     late.extend(
                         ids.into_iter().filter(|&id| id <= cursor).map(|id| (subscriber, id)),

@@ -21,8 +21,8 @@ use crate::work::HostId;
 const RENEWALS: u32 = 5;
 /// A process whose runtime has run nothing for this long is as good as dead.
 const LONGEST_BLOCKED: Duration = Duration::from_secs(5 * 60);
-const HEARTBEAT_EVERY: Duration = Duration::from_secs(10);
-/// A process that starts may be the first to get through after a stall, just ahead of the others.
+const WATCH_RUNTIME_EVERY: Duration = Duration::from_secs(10);
+/// A new process waits this long to expire leases: after an outage, others need time to renew.
 const GRACE_AT_START: Duration = Duration::from_millis(600);
 /// The longest wait after a renewal that failed. It is well inside `GRACE_AT_START`.
 const RETRY_AFTER: Duration = Duration::from_millis(200);
@@ -36,7 +36,7 @@ pub(super) struct Lease {
     /// `None` in a process that claims nothing, or has left.
     term: Mutex<Option<Term>>,
     /// When the application's runtime last ran a task of the store.
-    heartbeat: Mutex<Instant>,
+    runtime_seen: Mutex<Instant>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -51,18 +51,18 @@ struct Term {
 }
 
 impl Lease {
-    /// A process that runs no subscriber takes none, and only finds out whether it could publish.
+    /// A process that runs no subscriber takes no lease, and only checks that it could publish.
     pub(super) async fn take(
         common: Arc<Common>,
         application: Connections,
         host: HostId,
     ) -> SqlResult<Self> {
-        let (length, term, heartbeat) =
+        let (length, term, runtime_seen) =
             (common.config.lease, Mutex::default(), Instant::now().into());
-        let lease = Self { common, application, host, length, term, heartbeat };
+        let lease = Self { common, application, host, length, term, runtime_seen };
         let Common { connections, feeds, health, .. } = &*lease.common;
         if feeds.all.is_empty() {
-            // A long wait for SQLite's lock would keep a tool from looking.
+            // A long wait for SQLite's lock would hold up the start of the `sidework` command.
             match probe(&connections.with_timeout(Duration::from_millis(200))).await {
                 Err(error) if connections.dialect.class(&error) == ErrorClass::TimedOut => {}
                 probed => health.note_availability(probed),
@@ -106,12 +106,12 @@ impl Lease {
     }
 
     /// Runs on the application's runtime, to show that some thread of it still works.
-    pub(super) async fn heartbeat(self: Arc<Self>) {
+    pub(super) async fn watch_runtime(self: Arc<Self>) {
         // If that runtime is dropped, nothing can run here any more.
         let _close = self.common.health.monitor.closed.clone().drop_guard();
         loop {
-            *self.heartbeat.lock() = Instant::now();
-            sleep(HEARTBEAT_EVERY).await;
+            *self.runtime_seen.lock() = Instant::now();
+            sleep(WATCH_RUNTIME_EVERY).await;
         }
     }
 
@@ -127,7 +127,7 @@ impl Lease {
             sleep(if has_failed { RETRY_AFTER.min(period / 4) } else { period }).await;
             common.connections.trim();
             self.application.trim();
-            if self.heartbeat.lock().elapsed() > LONGEST_BLOCKED {
+            if self.runtime_seen.lock().elapsed() > LONGEST_BLOCKED {
                 let cause = "every thread of the runtime has been blocked for five minutes";
                 common.health.monitor.failed(TASK, Severity::Problem, cause);
                 continue;

@@ -82,8 +82,8 @@ pub(crate) use sqlite::Sqlite;
 use wake::Wakes;
 use writer::ResultWriter;
 
-/// How long shutdown spends on what only saves the other processes time.
-const LONGEST_RESIGNATION: Duration = Duration::from_secs(1);
+/// How long shutdown may take to release the lease and send the last wakes.
+const LONGEST_RELEASE: Duration = Duration::from_secs(1);
 
 pub(crate) type FromPool = Box<dyn FnOnce(&StoreConfig) -> Result<Box<dyn Database>, Error> + Send>;
 
@@ -185,8 +185,9 @@ impl SqlStore {
         };
         let Common { health: StoreHealth { monitor, .. }, wakes, .. } = &*store.common;
         application.spawn(monitor.supervise("publish", Arc::clone(&store.publisher).run(requests)));
-        application
-            .spawn(monitor.supervise("watch the runtime", Arc::clone(&store.lease).heartbeat()));
+        application.spawn(
+            monitor.supervise("watch the runtime", Arc::clone(&store.lease).watch_runtime()),
+        );
         store.spawn("announce deliveries", Arc::clone(wakes).announce());
         store.spawn("look for commits", Arc::clone(wakes).repeat());
         Ok(store)
@@ -209,7 +210,7 @@ impl SqlStore {
             Arc::clone(&common.wakes).listen(Arc::clone(&common.health.monitor)),
         );
         self.spawn("start delayed and keyed deliveries", Scheduler::new(Arc::clone(common)).run());
-        for queue in 0..common.feeds.signals.writers.len() {
+        for queue in 0..common.feeds.notifiers.writers.len() {
             self.spawn("record results", Arc::clone(writer).run(queue));
         }
         self.spawn("record results", Arc::clone(writer).retry());
@@ -264,7 +265,7 @@ impl Lifecycle for SqlStore {
             Phase::Running => self.start(),
             Phase::Draining => {
                 self.common.feeds.stopping.cancel();
-                self.common.feeds.signals.claimer.notify_one();
+                self.common.feeds.notifiers.claimer.notify_one();
             }
             Phase::Closed => {
                 self.common.health.monitor.closed.cancel();
@@ -282,11 +283,11 @@ impl Lifecycle for SqlStore {
                 let _ = claimer.await;
             }
             let refused = writer.flush().await;
-            let resign = async {
+            let release = async {
                 lease.release().await;
                 wakes.announce_pending().await;
             };
-            let _ = tokio::time::timeout(LONGEST_RESIGNATION, resign).await;
+            let _ = tokio::time::timeout(LONGEST_RELEASE, release).await;
             refused
         };
         match self.thread.spawn(flush).await.map_err(|_| thread::ended())? {

@@ -1,4 +1,4 @@
-//! The poll: one statement that finds, for all subscribers, what a missed wake would have told.
+//! The poll: one statement that finds work for all subscribers, in case a wake was lost.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -10,9 +10,9 @@ use super::driver::SqlResult;
 use super::state::RowState;
 use super::{Common, cancel, scheduler};
 
-/// Short enough that what sends no wake is found within a second.
+/// So that rows inserted with no wake are found within a second.
 const POLL_EVERY: Duration = Duration::from_millis(900);
-/// However often they are asked for, polls take one part in this many of the time.
+/// After a poll, the next waits this many times its duration, up to one period.
 const POLL_SHARE: u32 = 10;
 
 pub(super) struct Poller {
@@ -29,7 +29,7 @@ impl Poller {
     }
 
     pub(super) fn next_poll(&self, common: &Common) -> Instant {
-        if common.feeds.signals.wants_poll.load(Ordering::Relaxed) {
+        if common.feeds.notifiers.wants_poll.load(Ordering::Relaxed) {
             self.earliest
         } else {
             self.latest
@@ -44,7 +44,7 @@ impl Poller {
         window: Duration,
     ) -> SqlResult<bool> {
         let began = Instant::now();
-        common.feeds.signals.wants_poll.store(false, Ordering::Relaxed);
+        common.feeds.notifiers.wants_poll.store(false, Ordering::Relaxed);
         let pause_changes = *common.feeds.pause_changes.lock();
         let rows = common.connections.in_one_trip(Access::Read, &query(common, owner)).await?;
 
@@ -73,7 +73,7 @@ impl Poller {
             }
             let paused = state.paused;
             if next_due.is_some() || state.cursors[RowState::Arriving].may_have_work {
-                common.feeds.signals.scheduler.notify_one();
+                common.feeds.notifiers.scheduler.notify_one();
             }
             drop(state);
             if paused || feed.is_over_fetched(window) {

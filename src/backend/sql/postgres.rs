@@ -10,8 +10,8 @@ use tokio::time::timeout;
 
 use super::connections::timed_out;
 use super::driver::{
-    Arg, Column, Database, Dialect, Driver, ErrorClass, Listener, QueryResult, Role, Row,
-    SqlResult, Table, first_column,
+    Arg, Column, Database, Dialect, Driver, ErrorClass, OnWake, QueryResult, Role, Row, SqlResult,
+    Table, first_column,
 };
 use crate::config::{PostgresUrl, StoreConfig};
 use crate::error::{Error, ErrorKind};
@@ -244,7 +244,7 @@ impl Database for Postgres {
                 _ => format!("('{right} ON {object}', has_table_privilege('{object}', '{right}'))"),
             })
         });
-        // A host with no subscribers, under a role that may not write, is there to look.
+        // A host with no subscribers and no right to insert only reads, so nothing is missing.
         let publishes = match role {
             Role::Publish => "has_table_privilege('sidework_deliveries', 'INSERT')",
             _ => "true",
@@ -256,7 +256,7 @@ impl Database for Postgres {
         first_column(&driver.run(&sql, None).await?.rows)
     }
 
-    async fn listen(&self, heard: &Listener<'_>) -> SqlResult<()> {
+    async fn listen(&self, heard: &OnWake<'_>) -> SqlResult<()> {
         if !self.has_listen_url {
             self.follow_application(&self.listening);
         }

@@ -15,7 +15,7 @@ use crate::backend::PublishResult;
 use crate::error::{Error, ErrorKind};
 use crate::event::Message;
 
-/// How often the batcher yields for the callers of its last commit to come back.
+/// How often `run` yields, so that the callers of the last commit can join the next.
 const MOST_YIELDS: usize = 8;
 /// How many calls may each have a connection, beside the shared commits.
 const MOST_CALLS: usize = 4;

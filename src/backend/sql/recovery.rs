@@ -12,7 +12,7 @@ use super::state::{CRASHES_TO_GIVE_UP, CRASHES_TO_SUSPECT, RowState};
 use super::wake::Wake;
 use super::{Common, micros};
 
-/// How often to look for deliveries that no ended lease points to. On PostgreSQL a sweep steps over
+/// How often to look for ownerless rows if no lease has expired. On PostgreSQL a sweep steps over
 /// all that has finished since the last one, so short spans keep recovery quick.
 const SWEEP_EVERY: Duration = Duration::from_secs(5);
 /// After a slow sweep, the next waits this many times as long as it took, up to `LONGEST_PAUSE`.
@@ -94,7 +94,7 @@ async fn recover(common: &Common, lease: &Lease, own: i64) -> SqlResult<()> {
     // could look ownerless to another.
     connection.lock(&[RECOVERY_LOCK]).await?;
     let (dialect, now) = (connection.dialect, connection.dialect.now);
-    // A stall may begin at any moment, so leases are judged as of a time before the check for one.
+    // The time is read before `may_recover_others`, so an outage after that check expires no lease.
     let checked_at: i64 = connection.fetch(&format!("SELECT {now}"), &[]).await?[0].get(0)?;
     if !lease.may_recover_others() {
         return connection.end().await;

@@ -21,7 +21,7 @@ pub(super) async fn write(
         connection.lock(&locks).await?;
     }
     let (mut entered, mut next_holders) = (Vec::new(), Vec::new());
-    // There are two only if the lease was lost meanwhile.
+    // One owner, unless the lease was lost meanwhile.
     let owners: BTreeSet<_> = results
         .chunk_by(|a, b| a.receipt.owner == b.receipt.owner)
         .map(|run| run[0].receipt.owner)
@@ -77,7 +77,7 @@ pub(super) struct NewDeadLetter<'a> {
     pub(super) error: &'a str,
 }
 
-/// Where deliveries are expected. One that is no longer there is left alone.
+/// The state and owner that rows must still have. Other rows are left alone.
 pub(super) struct ExpectedRows {
     pub(super) state: RowState,
     pub(super) owner: i64,
@@ -118,7 +118,7 @@ impl ExpectedRows {
         connection.execute(&sql, &[self.owner.into(), Arg::Table(&table)]).await.map(drop)
     }
 
-    /// If asked, gives the rows of [`keys::next_holders`] for the keys that they held.
+    /// With `frees_keys`, gives [`keys::next_holders`] for the keys of the deleted rows.
     pub(super) async fn delete(
         &self,
         connection: &mut PooledConnection,

@@ -16,7 +16,7 @@ use super::keys::{Entered, Keys};
 use super::state::{AWAITS_KEY, RowState};
 
 const RETRY_AFTER: Duration = Duration::from_millis(200);
-/// The next poll comes long before a wait that is cut short here ends.
+/// Caps a wait. Polls refresh the due time long before it ends.
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
 /// What one subscriber needs done.
@@ -57,7 +57,7 @@ impl Scheduler {
             if due.is_empty() {
                 let times = common.feeds.all.iter().filter_map(|feed| feed.state.lock().next_due);
                 let time = times.fold(Instant::now() + LONGEST_WAIT, Instant::min);
-                let _ = timeout_at(time, common.feeds.signals.scheduler.notified()).await;
+                let _ = timeout_at(time, common.feeds.notifiers.scheduler.notified()).await;
                 continue;
             }
             let began = Instant::now();

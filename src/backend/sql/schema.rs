@@ -14,7 +14,7 @@ const LONGEST_MIGRATION: Duration = Duration::from_secs(3600);
 
 /// What a database says of itself. Both are 0 if it has no tables.
 #[derive(Clone, Copy, Default)]
-struct Format {
+struct StoredFormat {
     version: usize,
     /// The oldest format whose processes may use it.
     oldest_client: usize,
@@ -67,7 +67,10 @@ async fn reach(connections: &Connections) -> Result<PooledConnection, Error> {
     }
 }
 
-fn check_format(Format { version, oldest_client }: Format, wanted: usize) -> Result<(), Error> {
+fn check_format(
+    StoredFormat { version, oldest_client }: StoredFormat,
+    wanted: usize,
+) -> Result<(), Error> {
     const ADVICE: &str = "run `sidework migrate`, or set store.migrate";
     let message = if version == 0 {
         format!("the database has no sidework tables; {ADVICE}")
@@ -83,7 +86,7 @@ fn check_format(Format { version, oldest_client }: Format, wanted: usize) -> Res
     Err(Error::new(ErrorKind::Store, message))
 }
 
-async fn migrate(connections: &Connections, found: Format) -> Result<Format, Error> {
+async fn migrate(connections: &Connections, found: StoredFormat) -> Result<StoredFormat, Error> {
     let dialect = connections.dialect;
     let failed = |error| connections.error(error);
     if let Some(prepare) = dialect.prepare {
@@ -112,7 +115,7 @@ async fn migrate(connections: &Connections, found: Format) -> Result<Format, Err
     }
 }
 
-async fn apply_migrations(connections: &Connections) -> SqlResult<Format> {
+async fn apply_migrations(connections: &Connections) -> SqlResult<StoredFormat> {
     let mut connection = connections.open(Access::Transaction).await?;
     connection.lock(&[MIGRATION_LOCK]).await?;
     // Another process may have come first.
@@ -124,17 +127,17 @@ async fn apply_migrations(connections: &Connections) -> SqlResult<Format> {
     connection.end().await.map(|()| reached)
 }
 
-async fn read_format(connection: &mut PooledConnection) -> SqlResult<Format> {
+async fn read_format(connection: &mut PooledConnection) -> SqlResult<StoredFormat> {
     use super::driver::Driver;
     if connection.run(connection.dialect.has_schema, None).await?.rows.is_empty() {
-        return Ok(Format::default());
+        return Ok(StoredFormat::default());
     }
     // A script, as the columns differ from format to format and a prepared statement's must not.
     let newest = "SELECT * FROM sidework_schema ORDER BY version DESC LIMIT 1";
     let Some(row) = connection.run(newest, None).await?.rows.pop() else {
-        return Ok(Format::default());
+        return Ok(StoredFormat::default());
     };
     let version = row.get::<i64>(0)?;
     let oldest_client = row.get::<Option<i64>>(1).ok().flatten().unwrap_or(version);
-    Ok(Format { version: version as usize, oldest_client: oldest_client as usize })
+    Ok(StoredFormat { version: version as usize, oldest_client: oldest_client as usize })
 }

@@ -9,8 +9,7 @@ use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqliteQueryResult};
 use sqlx::{AssertSqlSafe, ConnectOptions, Executor, SqliteConnection, SqlitePool};
 
 use super::driver::{
-    Arg, Column, Database, Dialect, Driver, ErrorClass, Listener, QueryResult, Row, SqlResult,
-    Table,
+    Arg, Column, Database, Dialect, Driver, ErrorClass, OnWake, QueryResult, Row, SqlResult, Table,
 };
 use crate::config::StoreConfig;
 use crate::error::{Error, ErrorKind};
@@ -93,7 +92,7 @@ impl Sqlite {
         let invalid = |why: String| Error::new(ErrorKind::Config, format!("store.url: {why}"));
         let parse = |url| SqliteConnectOptions::from_str(url).map_err(|it| invalid(it.to_string()));
         let options = parse(url.trim())?;
-        // Taking the one file for the other would leave its deliveries unrun.
+        // Opening the trimmed name would strand the deliveries in the other file.
         if url.trim() != url && parse(url).is_ok_and(|spaced| spaced.get_filename().exists()) {
             let file = options.get_filename().display();
             return Err(invalid(format!(
@@ -150,7 +149,7 @@ impl Database for Sqlite {
         Ok(Box::new(self.0.connect().await?))
     }
 
-    async fn listen(&self, heard: &Listener<'_>) -> SqlResult<()> {
+    async fn listen(&self, heard: &OnWake<'_>) -> SqlResult<()> {
         let mut connection = self.0.connect().await?;
         let mut seen = None;
         loop {

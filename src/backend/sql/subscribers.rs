@@ -129,7 +129,7 @@ impl SqlStore {
 
     /// Gives the number of deliveries that became dead letters, if the store knows the subscriber.
     async fn retire(&self, name: &str) -> SqlResult<Option<u64>> {
-        // A pause stays, or a process that still has the subscriber would run what was paused.
+        // `is_paused` stays, or a process that still has the subscriber would run its rows.
         let sql = "UPDATE sidework_subscribers SET retired = 1, next_tick = NULL WHERE name = $1 RETURNING id";
         let mut connection = self.operator.open(Access::Transaction).await?;
         connection.lock(&[REGISTRATION_LOCK]).await?;

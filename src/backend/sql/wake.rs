@@ -120,18 +120,18 @@ impl Wakes {
     }
 
     pub(super) fn wake_here(&self, wake: &Wake) {
-        let signals = &self.feeds.signals;
+        let notifiers = &self.feeds.notifiers;
         let (state, event) = match wake {
             Wake::Arrival(state, event) if RowState::POLLED.contains(state) => (*state, event),
             // Only the store knows when a deferred delivery is due.
             _ => {
-                signals.wants_poll.store(true, Ordering::Relaxed);
-                return signals.claimer.notify_one();
+                notifiers.wants_poll.store(true, Ordering::Relaxed);
+                return notifiers.claimer.notify_one();
             }
         };
         for feed in self.feeds.all.iter().filter(|feed| feed.inbox.event_type().name == event) {
             feed.state.lock().cursors[state].may_have_work = true;
-            if state == RowState::Arriving { &signals.scheduler } else { &signals.claimer }
+            if state == RowState::Arriving { &notifiers.scheduler } else { &notifiers.claimer }
                 .notify_one();
         }
     }

@@ -48,7 +48,7 @@ impl ResultWriter {
         for round in 0.. {
             let mut batch = self.take_results(queue, limit.get(), round);
             while batch.is_empty() {
-                self.common.feeds.signals.writers[queue].notified().await;
+                self.common.feeds.notifiers.writers[queue].notified().await;
                 // Lets the rest of a batch of quick deliveries end, and share this commit.
                 tokio::task::yield_now().await;
                 batch = self.take_results(queue, limit.get(), round);
@@ -191,7 +191,7 @@ impl ResultWriter {
             let mut state = feed.state.lock();
             run.iter().for_each(|result| change(&mut state, result));
         }
-        self.common.feeds.signals.claimer.notify_one();
+        self.common.feeds.notifiers.claimer.notify_one();
         self.progress.notify_waiters();
     }
 

@@ -4,12 +4,12 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::args::{Consent, Publish};
-use crate::exit::{Code, Outcome};
+use crate::exit::{CliResult, Code};
 use crate::output::{Output, confirm, counted, items, plain};
 use crate::status;
 use crate::target::Target;
 
-pub(crate) async fn publish(target: &Target<'_>, output: Output, args: Publish) -> Outcome {
+pub(crate) async fn publish(target: &Target<'_>, output: Output, args: Publish) -> CliResult {
     let Publish { event, mut payload, subscriber, key } = args;
     if payload == "-" {
         payload = std::io::read_to_string(std::io::stdin())
@@ -31,7 +31,7 @@ pub(crate) async fn set_paused(
     output: Output,
     name: &str,
     paused: bool,
-) -> Outcome {
+) -> CliResult {
     // Or `pause default` would pause this command's own queue, and call that a success.
     find(target, name).await?;
     let (path, done) = if paused { ("pause", "Paused") } else { ("resume", "Resumed") };
@@ -44,7 +44,7 @@ pub(crate) async fn retire(
     output: Output,
     name: &str,
     consent: Consent,
-) -> Outcome {
+) -> CliResult {
     let shared = find(target, name).await?["shared"].take();
     let count = |field: &str| shared[field].as_u64().unwrap_or_default();
     let (backlog, processes) = (count("waiting") + count("deferred"), count("processes"));
@@ -60,7 +60,7 @@ pub(crate) async fn retire(
     output.print(&answer, [format!("Retired {name}, and made {made}.")])
 }
 
-async fn find(target: &Target<'_>, name: &str) -> Outcome<Value> {
+async fn find(target: &Target<'_>, name: &str) -> CliResult<Value> {
     let status = status::read(target).await?;
     let lines = items(&status["lines"]);
     lines.iter().find(|line| line["name"] == name).cloned().ok_or_else(|| {

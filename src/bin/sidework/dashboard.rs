@@ -6,10 +6,10 @@ use serde_json::json;
 use tokio::net::TcpListener;
 
 use crate::args::Place;
-use crate::exit::{Code, Outcome};
+use crate::exit::{CliResult, Code};
 use crate::output::{Output, note};
 
-pub(crate) async fn run(place: &Place, output: Output, address: SocketAddr) -> Outcome {
+pub(crate) async fn run(place: &Place, output: Output, address: SocketAddr) -> CliResult {
     let given = place.token()?;
     if !address.ip().is_loopback() {
         if given.is_none() {

@@ -18,16 +18,16 @@ pub(crate) enum Code {
     Unconfirmed = 5,
 }
 
-pub(crate) type Outcome<T = Code> = Result<T, Failure>;
+pub(crate) type CliResult<T = Code> = Result<T, CliError>;
 
-pub(crate) struct Failure {
+pub(crate) struct CliError {
     pub(crate) code: Code,
     pub(crate) message: String,
 }
 
 impl Code {
-    pub(crate) fn because(self, message: impl Display) -> Failure {
-        Failure { code: self, message: message.to_string() }
+    pub(crate) fn because(self, message: impl Display) -> CliError {
+        CliError { code: self, message: message.to_string() }
     }
 
     pub(crate) fn done_if(is_complete: bool) -> Self {
@@ -35,7 +35,7 @@ impl Code {
     }
 }
 
-impl Failure {
+impl CliError {
     pub(crate) fn report(self) -> Code {
         if self.code != Code::Done {
             output::note(&format!("error: {}", self.message));
@@ -44,7 +44,7 @@ impl Failure {
     }
 }
 
-impl From<sidework::Error> for Failure {
+impl From<sidework::Error> for CliError {
     fn from(error: sidework::Error) -> Self {
         match error.kind() {
             ErrorKind::Config | ErrorKind::Setup | ErrorKind::Invalid => Code::Usage,
@@ -56,7 +56,7 @@ impl From<sidework::Error> for Failure {
 }
 
 /// An error in writing the output.
-impl From<io::Error> for Failure {
+impl From<io::Error> for CliError {
     fn from(error: io::Error) -> Self {
         // The reader, such as `head`, has all that it wants.
         let code = Code::done_if(error.kind() == io::ErrorKind::BrokenPipe);

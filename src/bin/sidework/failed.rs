@@ -9,11 +9,11 @@ use indicatif::ProgressBar;
 use serde_json::{Value, json};
 
 use crate::args::{Bulk, FailedCommand, Search};
-use crate::exit::{Code, Outcome};
+use crate::exit::{CliResult, Code};
 use crate::output::{self, Output, confirm, counted, inert, items, plain, progress, table, time};
 use crate::target::Target;
 
-pub(crate) async fn run(target: &Target<'_>, output: Output, command: FailedCommand) -> Outcome {
+pub(crate) async fn run(target: &Target<'_>, output: Output, command: FailedCommand) -> CliResult {
     match command {
         FailedCommand::List { search, limit, groups: false } => {
             list(Pages::new(target, &search, false), output, limit).await
@@ -64,7 +64,7 @@ impl<'a> Pages<'a> {
         }
     }
 
-    async fn next(&mut self) -> Outcome<Option<Vec<Value>>> {
+    async fn next(&mut self) -> CliResult<Option<Vec<Value>>> {
         const PAGE_BYTES: usize = 2 << 20;
         let Some(before) = &self.next else { return Ok(None) };
         let path = format!("{}&limit={}{before}", self.path, self.size);
@@ -87,7 +87,7 @@ impl<'a> Pages<'a> {
         Code::done_if(!self.is_partial)
     }
 
-    async fn take(&mut self, most: usize) -> Outcome<Vec<Value>> {
+    async fn take(&mut self, most: usize) -> CliResult<Vec<Value>> {
         let mut letters = Vec::new();
         while letters.len() < most
             && let Some(page) = self.next().await?
@@ -99,7 +99,7 @@ impl<'a> Pages<'a> {
     }
 }
 
-async fn list(mut pages: Pages<'_>, output: Output, limit: usize) -> Outcome {
+async fn list(mut pages: Pages<'_>, output: Output, limit: usize) -> CliResult {
     const LONGEST_ERROR: usize = 70;
     let letters = pages.take(limit).await?;
     let row = |letter: &Value| {
@@ -122,7 +122,7 @@ pub(crate) fn group_table(groups: &Value, most: usize) -> Vec<String> {
     table([">COUNT", "SUBSCRIBER", "ERROR"], items(&groups["groups"]).iter().take(most).map(row))
 }
 
-async fn show(mut pages: Pages<'_>, output: Output) -> Outcome {
+async fn show(mut pages: Pages<'_>, output: Output) -> CliResult {
     let letters = pages.take(usize::MAX).await?;
     if letters.is_empty() && !pages.is_partial {
         return Err(Code::NotFound.because("no dead letter has that id"));
@@ -142,14 +142,14 @@ async fn show(mut pages: Pages<'_>, output: Output) -> Outcome {
 }
 
 /// How many match, whether there may be more, and the cursor that bounds them.
-async fn count(target: &Target<'_>, filters: &[Search]) -> Outcome<(u64, bool, Option<String>)> {
+async fn count(target: &Target<'_>, filters: &[Search]) -> CliResult<(u64, bool, Option<String>)> {
     let request = json!({ "filters": filters, "dry_run": true });
     let answer = target.post("dead-letters/replay", request).await?;
     let until = answer["until"].as_str().map(str::to_owned);
     Ok((answer["matched"].as_u64().unwrap_or_default(), answer["partial"] == true, until))
 }
 
-async fn change(target: &Target<'_>, output: Output, verb: &str, bulk: Bulk) -> Outcome {
+async fn change(target: &Target<'_>, output: Output, verb: &str, bulk: Bulk) -> CliResult {
     let Bulk { mut ids, search, all, consent } = bulk;
     if ids.is_empty() && search == Search::default() && !all {
         return Err(Code::Usage.because("say which: give ids, a condition, or --all"));
@@ -160,7 +160,7 @@ async fn change(target: &Target<'_>, output: Output, verb: &str, bulk: Bulk) -> 
     filters.extend(ids.is_empty().then_some(search));
 
     let (matched, partial, until) = count(target, &filters).await?;
-    // Only in doubt, since each count is a pass over a broker's error queue.
+    // Each id is checked only if the total is off, since a count reads a broker's error queue.
     for (id, filter) in ids.iter().zip(filters.chunks(1)).filter(|_| matched != ids.len() as u64) {
         if let (0, false, _) = count(target, filter).await? {
             return Err(Code::NotFound.because(format!("no dead letter matches the id {id}")));
@@ -218,7 +218,7 @@ async fn export(
     output: Output,
     search: &Search,
     file: Option<PathBuf>,
-) -> Outcome {
+) -> CliResult {
     let mut pages = Pages::new(target, search, true);
     // Before the file is made, so that a store out of reach leaves none behind.
     let mut page = pages.next().await?;

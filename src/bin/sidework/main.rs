@@ -20,7 +20,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use args::{Args, Command, ConfigCommand};
-use exit::{Code, Outcome};
+use exit::{CliResult, Code};
 use output::Output;
 use target::Target;
 
@@ -35,10 +35,10 @@ async fn main() -> ExitCode {
             Ok(Code::Usage)
         }
     };
-    ExitCode::from(outcome.unwrap_or_else(exit::Failure::report) as u8)
+    ExitCode::from(outcome.unwrap_or_else(exit::CliError::report) as u8)
 }
 
-async fn run(Args { place, json, command }: Args) -> Outcome {
+async fn run(Args { place, json, command }: Args) -> CliResult {
     let output = Output { json };
     let target = Target::new(&place);
     let outcome = match command {

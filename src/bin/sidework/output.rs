@@ -9,7 +9,7 @@ use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::Value;
 
 use crate::args::Consent;
-use crate::exit::{Code, Outcome};
+use crate::exit::{CliResult, Code};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Output {
@@ -18,7 +18,7 @@ pub(crate) struct Output {
 
 impl Output {
     /// Prints a result, as JSON or as these lines.
-    pub(crate) fn print(self, json: &Value, text: impl IntoIterator<Item = String>) -> Outcome {
+    pub(crate) fn print(self, json: &Value, text: impl IntoIterator<Item = String>) -> CliResult {
         let mut stdout = io::stdout().lock();
         if self.json {
             writeln!(stdout, "{}", inert(&json.to_string()))?;
@@ -108,7 +108,7 @@ pub(crate) fn progress(verb: &'static str, total: Option<u64>) -> ProgressBar {
 }
 
 /// Returns only if the user agrees to `action`, such as "discard 3 dead letters".
-pub(crate) fn confirm(consent: Consent, action: &str) -> Outcome<()> {
+pub(crate) fn confirm(consent: Consent, action: &str) -> CliResult<()> {
     if consent.yes {
         return Ok(());
     }

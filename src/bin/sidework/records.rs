@@ -1,11 +1,11 @@
 //! Finding failure records in a JSON Lines file or a log.
 
 use std::collections::{HashMap, VecDeque};
+use std::error::Error as _;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, BufRead, BufReader, Read};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use sidework::{EventId, FailureRecord};
@@ -45,13 +45,13 @@ impl Lines {
         let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
         let input = Box::new(BufReader::new(text));
         let mut lines = Self { input, number: 0, ahead: VecDeque::new(), format: Format::Log };
-        lines.format = format.map_or_else(|| lines.judge(), Ok)?;
+        lines.format = format.map_or_else(|| lines.detect_format(), Ok)?;
         Ok(lines)
     }
 
     /// JSON Lines if the first lines hold a record on its own, and none of them is from a log. In a
     /// log, such a record may be users' text with a line break before it.
-    fn judge(&mut self) -> io::Result<Format> {
+    fn detect_format(&mut self) -> io::Result<Format> {
         const MOST_LINES: usize = 100;
         const MOST_BYTES: usize = 32 << 20;
         let (mut format, mut size) = (Format::Log, 0);
@@ -138,32 +138,6 @@ impl Record {
     /// Checks the shape only. Whether the event is known and its payload fits is the target's to
     /// say.
     fn parse(json: &str) -> Result<Self, String> {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        #[allow(dead_code, reason = "a dry run should refuse the keys that a real one would")]
-        struct Fields<'a> {
-            v: Option<u64>,
-            id: Option<EventId>,
-            event: String,
-            subscriber: Option<String>,
-            other_subscribers: Option<Vec<String>>,
-            published_at: Option<String>,
-            due_at: Option<String>,
-            bytes: Option<u64>,
-            attempts: Option<u64>,
-            error: Option<IgnoredAny>,
-            key: Option<String>,
-            #[serde(default, borrow, deserialize_with = "present")]
-            payload: Option<&'a RawValue>,
-        }
-
-        /// `null` is a payload too.
-        fn present<'de, D: serde::Deserializer<'de>>(
-            input: D,
-        ) -> Result<Option<&'de RawValue>, D::Error> {
-            Deserialize::deserialize(input).map(Some)
-        }
-
         // The message of a JSON log line, still in its quotes.
         if let Ok(unquoted) = serde_json::from_str::<String>(json) {
             return Self::parse(&unquoted);
@@ -171,13 +145,20 @@ impl Record {
         if !json.starts_with('{') {
             return Err("not a record: expected one JSON object on the line".to_owned());
         }
-        let Fields { id, subscriber, payload, .. } =
-            serde_json::from_str(json).map_err(|error| {
-                format!(
-                    "not a record: {}",
-                    error.to_string().replace(" at line 1 column", " at column")
-                )
-            })?;
+        let describe = |error: &dyn std::error::Error| {
+            format!(
+                "not a record: {}",
+                error.to_string().replace(" at line 1 column", " at column")
+            )
+        };
+        FailureRecord::check_json(json)
+            .map_err(|error| describe(error.source().unwrap_or(&error)))?;
+        let fields: HashMap<String, &RawValue> =
+            serde_json::from_str(json).map_err(|it| describe(&it))?;
+        let field = |name| fields.get(name).map_or("null", |it| it.get());
+        let id: Option<EventId> = serde_json::from_str(field("id")).unwrap_or_default();
+        let (subscriber, payload) =
+            (serde_json::from_str(field("subscriber")).ok(), fields.get("payload"));
         if payload.is_none() && id.is_none() {
             return Err("the record has no \"payload\"".to_owned());
         }

@@ -9,13 +9,13 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::args::{Replay, Search};
-use crate::exit::{Code, Failure, Outcome};
+use crate::exit::{CliError, CliResult, Code};
 use crate::output::{Output, confirm, counted, note, progress};
 use crate::records::{Line, Lines, Record};
 use crate::target::Target;
 
 #[derive(Default, Serialize)]
-struct Counter {
+struct Totals {
     records: u64,
     repeats: u64,
     other_lines: u64,
@@ -26,13 +26,13 @@ struct Counter {
 }
 
 #[derive(Clone, Copy)]
-enum Pass<'a> {
+enum Mode<'a> {
     Count,
     Check,
     Send(&'a Target<'a>),
 }
 
-pub(crate) async fn run(target: &Target<'_>, output: Output, args: Replay) -> Outcome {
+pub(crate) async fn run(target: &Target<'_>, output: Output, args: Replay) -> CliResult {
     let dry_run = args.consent.dry_run;
     if !dry_run {
         target.connect().await?;
@@ -40,31 +40,31 @@ pub(crate) async fn run(target: &Target<'_>, output: Output, args: Replay) -> Ou
     if !dry_run && !args.consent.yes {
         // A pipe can be read only once.
         let what = if args.size().is_some() {
-            counted(read(&args, Pass::Count).await?.records, "record")
+            counted(read(&args, Mode::Count).await?.records, "record")
         } else {
             "every record in the input".to_owned()
         };
         confirm(args.consent, &format!("replay {what}"))?;
     }
-    let mut counter = read(&args, if dry_run { Pass::Check } else { Pass::Send(target) }).await?;
-    counter.dry_run = dry_run;
+    let mut totals = read(&args, if dry_run { Mode::Check } else { Mode::Send(target) }).await?;
+    totals.dry_run = dry_run;
 
     let verb = if dry_run { "Would replay" } else { "Replayed" };
-    let mut summary = format!("{verb} {}", counted(counter.records, "record"));
+    let mut summary = format!("{verb} {}", counted(totals.records, "record"));
     for (count, noun, result) in [
-        (counter.bad_lines, "bad line", "reported"),
-        (counter.repeats, "repeat", "left out"),
-        (counter.other_lines, "other line", "passed over"),
+        (totals.bad_lines, "bad line", "reported"),
+        (totals.repeats, "repeat", "left out"),
+        (totals.other_lines, "other line", "passed over"),
     ] {
         summary.extend((count > 0).then(|| format!("; {} {result}", counted(count, noun))));
     }
-    output.print(&json!(counter), [format!("{summary}.")])?;
-    match counter {
-        Counter { stopped_at: Some(_), .. } => Ok(Code::Unreachable),
-        Counter { records: 0, bad_lines: 0, .. } => {
+    output.print(&json!(totals), [format!("{summary}.")])?;
+    match totals {
+        Totals { stopped_at: Some(_), .. } => Ok(Code::Unreachable),
+        Totals { records: 0, bad_lines: 0, .. } => {
             Err(Code::NotFound.because("the input holds no failure record"))
         }
-        Counter { bad_lines, .. } => Ok(Code::done_if(bad_lines == 0)),
+        Totals { bad_lines, .. } => Ok(Code::done_if(bad_lines == 0)),
     }
 }
 
@@ -90,11 +90,11 @@ impl Replay {
     }
 }
 
-async fn read(args: &Replay, pass: Pass<'_>) -> Outcome<Counter> {
+async fn read(args: &Replay, mode: Mode<'_>) -> CliResult<Totals> {
     let unreadable =
         |error| Code::Usage.because(format!("cannot read {}: {error}", args.file.display()));
     let bar = progress("Reading", args.size());
-    let mut counter = Counter::default();
+    let mut totals = Totals::default();
     // A delivery that failed, was replayed and failed again is in the log twice.
     let mut seen = HashSet::new();
     // What is wrong with a log's format is said once, at the first line that shows it.
@@ -103,42 +103,42 @@ async fn read(args: &Replay, pass: Pass<'_>) -> Outcome<Counter> {
         let (number, line) = line.map_err(unreadable)?;
         let result = match line {
             Line::Other => {
-                counter.other_lines += 1;
+                totals.other_lines += 1;
                 continue;
             }
             Line::Refused(why) if !reasons.insert(why.clone()) => {
-                counter.bad_lines += 1;
+                totals.bad_lines += 1;
                 continue;
             }
             Line::Bad(why) | Line::Refused(why) => Err(Code::Usage.because(why)),
             Line::Record(record) => {
                 let delivery = record.id.map(|id| (id, record.subscriber.clone(), record.payload));
                 if delivery.as_ref().is_some_and(|delivery| seen.contains(delivery)) {
-                    counter.repeats += 1;
+                    totals.repeats += 1;
                     continue;
                 }
-                let sent = if let Pass::Send(to) = pass { send(to, record).await } else { Ok(()) };
+                let sent = if let Mode::Send(to) = mode { send(to, record).await } else { Ok(()) };
                 sent.map(|()| seen.extend(delivery))
             }
         };
         match result {
-            Ok(()) => counter.records += 1,
-            Err(_) if matches!(pass, Pass::Count) => {}
-            Err(Failure { code: Code::Unreachable, message }) => {
+            Ok(()) => totals.records += 1,
+            Err(_) if matches!(mode, Mode::Count) => {}
+            Err(CliError { code: Code::Unreachable, message }) => {
                 bar.suspend(|| note(&format!("error: stopped at line {number}: {message}")));
-                counter.stopped_at = Some(number);
+                totals.stopped_at = Some(number);
                 break;
             }
-            Err(Failure { message, .. }) => {
+            Err(CliError { message, .. }) => {
                 bar.suspend(|| note(&format!("line {number}: {message}")));
-                counter.bad_lines += 1;
+                totals.bad_lines += 1;
             }
         }
     }
-    Ok(counter)
+    Ok(totals)
 }
 
-async fn send(target: &Target<'_>, record: Record) -> Outcome<()> {
+async fn send(target: &Target<'_>, record: Record) -> CliResult<()> {
     let Some(id) = record.id.filter(|_| record.payload.is_none()) else {
         return target.post("publish", record.json).await.map(drop);
     };

@@ -6,7 +6,7 @@ use serde_json::json;
 use sidework::{Config, Host};
 
 use crate::args::Place;
-use crate::exit::{Code, Outcome};
+use crate::exit::{CliResult, Code};
 use crate::output::{Output, note};
 
 impl Place {
@@ -15,7 +15,7 @@ impl Place {
         self.url.as_deref().map(str::trim).filter(|url| matches!(scheme(url), "http" | "https"))
     }
 
-    pub(crate) fn token(&self) -> Outcome<Option<String>> {
+    pub(crate) fn token(&self) -> CliResult<Option<String>> {
         let Some(file) = &self.token_file else {
             return Ok(std::env::var("SIDEWORK_ADMIN_TOKEN").ok());
         };
@@ -25,13 +25,13 @@ impl Place {
     }
 
     /// A host that runs no deliveries, and neither creates nor changes tables.
-    pub(crate) async fn attach(&self) -> Outcome<Host> {
+    pub(crate) async fn attach(&self) -> CliResult<Host> {
         let config = self.settings()?;
         config.warnings().iter().for_each(|warning| note(&format!("warning: {warning}")));
         Ok(Host::builder().config(config).start().await?)
     }
 
-    fn settings(&self) -> Outcome<Config> {
+    fn settings(&self) -> CliResult<Config> {
         let mut config = load(self.config.as_deref())?;
         if let Some(url) = &self.url {
             (config.store.url, config.store.listen_url) = (None, None);
@@ -69,7 +69,7 @@ impl Place {
     }
 }
 
-fn load(file: Option<&Path>) -> Outcome<Config> {
+fn load(file: Option<&Path>) -> CliResult<Config> {
     Ok(file.map_or_else(Config::from_env, Config::load)?)
 }
 
@@ -77,7 +77,7 @@ fn scheme(url: &str) -> &str {
     url.trim().split_once(':').map_or("", |(scheme, _)| scheme)
 }
 
-pub(crate) async fn migrate(place: &Place, output: Output) -> Outcome {
+pub(crate) async fn migrate(place: &Place, output: Output) -> CliResult {
     let mut config = place.settings()?;
     if config.store.url.is_none() {
         return Err(Code::Usage.because("only a SQL store has tables to migrate"));
@@ -88,7 +88,7 @@ pub(crate) async fn migrate(place: &Place, output: Output) -> Outcome {
     output.print(&json!({ "migrated": true }), ["The store is up to date.".to_owned()])
 }
 
-pub(crate) fn check(place: &Place, output: Output, file: Option<PathBuf>) -> Outcome {
+pub(crate) fn check(place: &Place, output: Output, file: Option<PathBuf>) -> CliResult {
     let config = load(file.as_deref().or(place.config.as_deref()))?;
     let store = config.store.url.as_deref().map_or("memory", scheme);
     let queues: Vec<_> = config.queues.keys().map(String::as_str).collect();

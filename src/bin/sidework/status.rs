@@ -2,12 +2,12 @@
 
 use serde_json::Value;
 
-use crate::exit::{Code, Outcome};
+use crate::exit::{CliResult, Code};
 use crate::failed::group_table;
 use crate::output::{Output, counted, items, plain, table, time};
 use crate::target::Target;
 
-pub(crate) async fn read(target: &Target<'_>) -> Outcome<Value> {
+pub(crate) async fn read(target: &Target<'_>) -> CliResult<Value> {
     let mut status = target.get("status").await?;
     if target.is_store() {
         if let Some(error) = status["store_error"].as_str() {
@@ -22,7 +22,7 @@ pub(crate) async fn read(target: &Target<'_>) -> Outcome<Value> {
     Ok(status)
 }
 
-pub(crate) async fn run(target: &Target<'_>, output: Output) -> Outcome {
+pub(crate) async fn run(target: &Target<'_>, output: Output) -> CliResult {
     let status = read(target).await?;
     let lines = items(&status["lines"]);
     let mut text = table(

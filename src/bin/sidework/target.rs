@@ -13,7 +13,7 @@ use tower::ServiceExt;
 use tower::layer::util::Identity;
 
 use crate::args::Place;
-use crate::exit::{Code, Failure, Outcome};
+use crate::exit::{CliError, CliResult, Code};
 
 /// Connects when it is first used.
 pub(crate) struct Target<'a> {
@@ -31,20 +31,20 @@ impl<'a> Target<'a> {
         Self { place, link: OnceCell::new() }
     }
 
-    /// Whether the API's own process is this command, whose queue and figures mean nothing.
+    /// Whether this command opens the store or broker itself, and calls no running service.
     pub(crate) fn is_store(&self) -> bool {
         self.place.service_url().is_none()
     }
 
-    pub(crate) async fn get(&self, path: &str) -> Outcome<Value> {
+    pub(crate) async fn get(&self, path: &str) -> CliResult<Value> {
         self.call(Method::GET, path, String::new()).await
     }
 
-    pub(crate) async fn post(&self, path: &str, body: impl Display) -> Outcome<Value> {
+    pub(crate) async fn post(&self, path: &str, body: impl Display) -> CliResult<Value> {
         self.call(Method::POST, path, body.to_string()).await
     }
 
-    pub(crate) async fn connect(&self) -> Outcome<()> {
+    pub(crate) async fn connect(&self) -> CliResult<()> {
         self.link().await.map(drop)
     }
 
@@ -54,7 +54,7 @@ impl<'a> Target<'a> {
         }
     }
 
-    async fn link(&self) -> Outcome<&Link> {
+    async fn link(&self) -> CliResult<&Link> {
         let open = async || {
             if self.is_store() {
                 let host = self.place.attach().await?;
@@ -76,7 +76,7 @@ impl<'a> Target<'a> {
         self.link.get_or_try_init(open).await
     }
 
-    async fn call(&self, method: Method, path: &str, body: String) -> Outcome<Value> {
+    async fn call(&self, method: Method, path: &str, body: String) -> CliResult<Value> {
         let link = self.link().await?;
         let base = self.place.service_url().and_then(|url| url.split('#').next());
         let mut request = Request::builder()
@@ -119,14 +119,14 @@ fn send(
     Ok((response.status(), response.body_mut().with_config().read_to_vec()?))
 }
 
-fn unreachable(error: impl Display) -> Failure {
+fn unreachable(error: impl Display) -> CliError {
     // Some of the client's errors quote the URL, which may hold a password.
     let error = error.to_string();
     let cause = if error.contains('@') { "the URL is not valid" } else { &error };
     Code::Unreachable.because(format!("no answer from the service: {cause}"))
 }
 
-fn interpret(status: StatusCode, answer: &[u8]) -> Outcome<Value> {
+fn interpret(status: StatusCode, answer: &[u8]) -> CliResult<Value> {
     let answer = serde_json::from_slice::<Value>(answer).unwrap_or_default();
     if status.is_success() && answer.is_object() {
         return Ok(answer);

@@ -78,6 +78,15 @@ impl FailureRecord {
         }
     }
 
+    /// Checks that JSON has the fields of a record and no others, without publishing it.
+    ///
+    /// # Errors
+    ///
+    /// The one that [`Bus::publish_json`](crate::Bus::publish_json) would give for its fields.
+    pub fn check_json(json: &str) -> Result<(), Error> {
+        read::read_fields(json).map(drop)
+    }
+
     /// When it became a dead letter.
     pub fn failed_at(&self) -> SystemTime {
         self.cursor.time.into()
@@ -125,7 +134,7 @@ impl FailureRecord {
         Self { subscriber: Some(name.to_owned()), other_subscribers: Vec::new(), ..self.clone() }
     }
 
-    /// `whole` is for a record whose only lasting copy is the log.
+    /// `whole` adds the key and the payload, for a record whose only lasting copy is the log.
     pub(crate) fn log(&self, whole: bool) {
         let mut json = JsonLine { record: self, whole }.to_string();
         if json.len() > LONGEST_UNMEASURED {

@@ -38,7 +38,7 @@ fn check_depth(payload: &str) -> Result<(), Error> {
 /// A misspelt `subscriber` must not be ignored: that would run every subscriber again.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object with \"event\" and \"payload\"")]
-struct Fields<'a> {
+pub(super) struct Fields<'a> {
     v: Option<u64>,
     id: Option<EventId>,
     event: String,
@@ -63,9 +63,14 @@ fn present<'de, D: Deserializer<'de>>(input: D) -> Result<Option<&'de RawValue>,
     Deserialize::deserialize(input).map(Some)
 }
 
+pub(super) fn read_fields(json: &str) -> Result<Fields<'_>, Error> {
+    serde_json::from_str(json)
+        .map_err(|error| Error::wrap(ErrorKind::Invalid, "not valid JSON for a record", error))
+}
+
 /// Gives the message to publish, and the further subscribers that are to get it.
 ///
-/// `max_payload` does not bind a whole failure record, since publishing in memory accepts an event
+/// `max_payload` does not limit a full failure record, since publishing in memory accepts an event
 /// of any size.
 pub(crate) fn read_record(text: &str, max_payload: usize) -> Result<(Message, Vec<String>), Error> {
     let is_record = ["{\"v\":1,\"id\":", "{\\\"v\\\":1,"].iter().any(|start| text.contains(start));
@@ -93,8 +98,7 @@ pub(crate) fn read_record(text: &str, max_payload: usize) -> Result<(Message, Ve
     if json.starts_with('[') {
         return Err(invalid("not a valid record: expected one JSON object, found an array"));
     }
-    let fields: Fields<'_> = serde_json::from_str(&json)
-        .map_err(|error| Error::wrap(ErrorKind::Invalid, "not valid JSON for a record", error))?;
+    let fields = read_fields(&json)?;
     if let Some(version) = fields.v.filter(|&version| version != 1) {
         return Err(invalid(format!(
             "the record has format {version}; this release reads format 1"

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use sidework_benches::proxy::Proxy;
 
 use crate::place::{Kind, Place};
+use crate::proxy::Proxy;
 use crate::worker::{ROLE_VARIABLE, Role, SHORT_LEASE};
 
 /// A process that takes longer over SIGTERM would be killed by Docker.
@@ -74,7 +74,8 @@ impl Fleet {
             let (mut urls, mut proxies) = (place.urls.clone(), Vec::new());
             for url in &mut urls {
                 let Some(server) = place.server(url) else { continue };
-                let proxy = Proxy::start(server, delay).await?;
+                let proxy = Proxy::start(server).await;
+                proxy.delay(delay);
                 url.set_host(Some("127.0.0.1"))?;
                 ensure!(url.set_port(Some(proxy.port)).is_ok(), "the URL can have no port");
                 proxies.push(proxy);
@@ -122,9 +123,14 @@ impl Fleet {
                 member.state = State::Stopped { until: Instant::now() + time };
             }
             Fault::Node => return Ok(place.restart_node(random)),
-            Fault::Cut => member.proxies.iter().for_each(Proxy::cut),
+            Fault::Cut => member.proxies.iter().for_each(|proxy| {
+                proxy.cut();
+                proxy.mend();
+            }),
             Fault::Stall if member.proxies.is_empty() => place.lock_file(time),
-            Fault::Stall => self.0.iter().flat_map(|it| &it.proxies).for_each(|it| it.stall(time)),
+            Fault::Stall => {
+                self.0.iter().flat_map(|it| &it.proxies).for_each(|it| it.freeze_for(time))
+            }
         }
         Ok(true)
     }

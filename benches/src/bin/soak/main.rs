@@ -9,6 +9,8 @@ mod ledger;
 mod nodes;
 mod ping;
 mod place;
+#[path = "../../../../tests/support/proxy.rs"]
+mod proxy;
 mod worker;
 
 use std::time::{Duration, Instant};

@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result, ensure};
 use sidework::{Config, Context, Host, JobResult};
 use sidework_benches::process::{MEGABYTE, peak_resident_bytes};
-use sidework_benches::proxy::Proxy;
 use sqlx::{Connection, PgConnection};
 use url::Url;
 
 use crate::database::{Database, Pool};
 use crate::ours::{Shape, Sidework, start_host};
+use crate::proxy::Proxy;
 use crate::work::{Body, Work};
 use crate::workload::{Message, SMALL_TEXT, Store, all_acknowledged, fill};
 
@@ -26,7 +26,8 @@ const BACKLOG: u64 = 100_000;
 async fn through_proxy(url: &str, round_trip: Duration) -> Result<(Proxy, String)> {
     let mut url = Url::parse(url)?;
     let server = (url.host_str().context("no host")?.to_owned(), url.port().unwrap_or(5432));
-    let proxy = Proxy::start(server, round_trip).await?;
+    let proxy = Proxy::start(server).await;
+    proxy.delay(round_trip);
     url.set_host(Some("127.0.0.1"))?;
     ensure!(url.set_port(Some(proxy.port)).is_ok(), "the URL can have no port");
     Ok((proxy, url.into()))
@@ -150,7 +151,7 @@ async fn publish_into_stall(url: &str) -> Result<Duration> {
     let (proxy, url) = through_proxy(url, Duration::ZERO).await?;
     let host = start_host(&url, 1, None).await?;
     let (message, began) = (Message::with_text_of(250_000), Instant::now());
-    proxy.stall(STALL);
+    proxy.freeze_for(STALL);
     let caller = async |_| {
         while began.elapsed() < STALL {
             let bus = host.bus();

@@ -9,6 +9,8 @@ mod database;
 mod effectum;
 mod graphile;
 mod ours;
+#[path = "../../../../tests/support/proxy.rs"]
+mod proxy;
 mod raw;
 mod river;
 mod scale;

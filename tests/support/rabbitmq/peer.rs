@@ -10,8 +10,6 @@ use amqprs::{BasicProperties, FieldTable};
 use lapin::uri::AMQPUri;
 use serde_json::Value;
 
-use crate::site::eventually;
-
 /// A refusal by the broker fails the test.
 pub(crate) struct Peer {
     channel: Channel,
@@ -112,18 +110,17 @@ impl Peer {
     }
 
     pub(crate) async fn has_ready(&self, queue: &str, count: u32) {
-        let what = format!("{count} ready in {queue}");
-        eventually(&what, async || self.ready(queue).await == count).await;
+        eventually!(self.ready(queue).await == count, "{count} ready in {queue}");
     }
 
     pub(crate) async fn has_consumers(&self, queue: &str, count: u32) {
-        let has = async || self.inspect(queue).await.is_some_and(|(_, found)| found == count);
-        eventually(&format!("{count} consumers of {queue}"), has).await;
+        let has = |(_, found)| found == count;
+        eventually!(self.inspect(queue).await.is_some_and(has), "{count} consumers of {queue}");
     }
 
     /// Removes the next message, once there is one.
     pub(crate) async fn take(&self, queue: &str) -> Taken {
-        eventually(&format!("a message in {queue}"), async || self.ready(queue).await > 0).await;
+        eventually!(self.ready(queue).await > 0, "a message in {queue}");
         self.try_take(queue).await.unwrap()
     }
 

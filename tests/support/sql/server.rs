@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 use sqlx::{Connection, PgConnection};
 use tempfile::TempDir;
 
-use super::Store;
+use crate::support::Backend;
 
 /// Dropping it stops the server, and deletes its files.
 pub(crate) struct Server {
@@ -54,7 +54,7 @@ impl Server {
     }
 
     /// PgBouncer in transaction mode, with two connections to the store's database.
-    pub(crate) async fn pgbouncer(store: &Store) -> Self {
+    pub(crate) async fn pgbouncer(store: &Backend) -> Self {
         let mut server = Self::new();
         let options = store.postgres();
         let (host, port, user) = (options.get_host(), options.get_port(), options.get_username());

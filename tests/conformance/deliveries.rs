@@ -6,9 +6,8 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 use sidework::{ErrorKind, Event, Filter, JobResult, Publication, Settings};
 
-use crate::harness::{Store, letters, sorted};
 use crate::support::{
-    Gate, Number, Peak, Seen, assert_counts, assert_mentions, fail, ms, quiet_panic,
+    Backend, Gate, Number, Peak, Seen, assert_mentions, dead_letters, fail, ms, quiet_panic, sorted,
 };
 
 suite! {
@@ -20,11 +19,11 @@ suite! {
         a_local_subscriber_shares_events_with_the_others,
         unheard_events_are_counted_and_kept_by_a_durable_store,
     ],
-    durable: [
+    durable: [a_payload_that_no_longer_fits_names_its_field],
+    sql: [
         finished_deliveries_leave_nothing_behind,
         the_backlog_is_not_bounded_by_capacity,
         what_is_past_a_limit_is_refused_clearly,
-        a_payload_that_no_longer_fits_names_its_field,
     ],
 }
 
@@ -35,10 +34,10 @@ impl Event for Text {
     const NAME: &'static str = "text";
 }
 
-async fn a_failing_subscriber_affects_no_other(store: &Store) {
+async fn a_failing_subscriber_affects_no_other(backend: &Backend) {
     let (seen, gate) = (Seen::new(), Gate::default());
     let stuck = gate.clone();
-    let host = store
+    let host = backend
         .builder()
         .subscribe("fails", |_: Arc<Number>, _| async { fail("no") })
         .subscribe("panics", |_: Arc<Number>, _| async { quiet_panic() })
@@ -47,17 +46,17 @@ async fn a_failing_subscriber_affects_no_other(store: &Store) {
     let host = host.start().await.unwrap();
     host.bus().publish_all((0..40).map(Number)).await.unwrap();
     assert_eq!(sorted(seen.wait_for(40).await), Vec::from_iter(0..40));
-    letters(&host, 80).await;
+    dead_letters(&host, 80).await;
     gate.open();
     eventually!(host.stats().get("stuck").unwrap().counts.succeeded == 40);
     let counts = host.shutdown().await.deliveries;
     assert_eq!((counts.succeeded, counts.failed, counts.panicked), (80, 40, 40));
 }
 
-async fn deliveries_share_the_id_and_time_of_their_event(store: &Store) {
+async fn deliveries_share_the_id_and_time_of_their_event(backend: &Backend) {
     let seen = Seen::new();
     let report = || seen.handler(|_: Arc<Number>, cx| (cx.event_id(), cx.published_at()));
-    let host = store.builder().subscribe("a", report()).subscribe("b", report());
+    let host = backend.builder().subscribe("a", report()).subscribe("b", report());
     let host = host.start().await.unwrap();
     let before = SystemTime::now() - ms(1);
     let id = host.bus().publish(Number(1)).await.unwrap();
@@ -68,10 +67,10 @@ async fn deliveries_share_the_id_and_time_of_their_event(store: &Store) {
     assert_counts!(host.shutdown().await.deliveries, succeeded: 2);
 }
 
-async fn one_worker_keeps_the_order_and_concurrency_is_exact(store: &Store) {
+async fn one_worker_keeps_the_order_and_concurrency_is_exact(backend: &Backend) {
     let (seen, peak, gate) = (Seen::new(), Peak::default(), Gate::default());
     let (entered, held) = (peak.clone(), gate.clone());
-    let host = store
+    let host = backend
         .builder()
         .subscribe_with("one", Settings::new().concurrency(1), seen.numbers())
         .subscribe_with("three", Settings::new().concurrency(3), move |_: Arc<Number>, _| {
@@ -91,10 +90,10 @@ async fn one_worker_keeps_the_order_and_concurrency_is_exact(store: &Store) {
     assert_eq!(peak.most(), 3);
 }
 
-async fn odd_text_comes_back_exact(store: &Store) {
+async fn odd_text_comes_back_exact(backend: &Backend) {
     let seen = Seen::new();
-    let host = store
-        .builder()
+    let host = backend
+        .builder_for::<Text>()
         .subscribe_with("reads", Settings::new().concurrency(1), seen.handler(|text, _| text))
         .subscribe("fails", |text: Arc<Text>, _| async move { fail(&text.0) })
         .subscribe("panics", |text: Arc<Text>, _| async move {
@@ -105,7 +104,7 @@ async fn odd_text_comes_back_exact(store: &Store) {
     let texts = texts.map(|text| Text(text.to_owned()));
     let ids = host.bus().publish_all(texts.clone()).await.unwrap();
     assert!(seen.wait_for(4).await == texts.clone().map(Arc::new));
-    for letter in letters(&host, 8).await {
+    for letter in dead_letters(&host, 8).await {
         let text = &texts[ids.iter().position(|id| *id == letter.id).unwrap()];
         assert!(serde_json::from_str::<Text>(&letter.payload.unwrap()).unwrap() == *text);
         assert!(letter.error.contains(text.0.split('\0').next().unwrap()));
@@ -114,17 +113,17 @@ async fn odd_text_comes_back_exact(store: &Store) {
     assert_eq!(host.bus().find_dead_letters(&nobody, 1).await.unwrap(), []);
 }
 
-async fn a_local_subscriber_shares_events_with_the_others(store: &Store) {
+async fn a_local_subscriber_shares_events_with_the_others(backend: &Backend) {
     let (local, stored) = (Seen::new(), Seen::new());
-    let host = store
+    let host = backend
         .builder()
         .subscribe_with("local", Settings::new().local(true), local.numbers())
         .subscribe("stored", stored.numbers());
     let host = host.start().await.unwrap();
     host.bus().publish(Number(1)).await.unwrap();
     assert_eq!((local.wait_for(1).await, stored.wait_for(1).await), (vec![1], vec![1]));
-    if store.is_durable() {
-        store.client().await.bus().publish(Number(2)).await.unwrap();
+    if backend.is_durable() {
+        backend.client().await.bus().publish(Number(2)).await.unwrap();
         assert_eq!(stored.wait_for(2).await, [1, 2]);
         assert_eq!(host.backlogs().await.unwrap().len(), 1);
     }
@@ -132,59 +131,62 @@ async fn a_local_subscriber_shares_events_with_the_others(store: &Store) {
     assert_eq!(local.all(), [1]);
 }
 
-async fn unheard_events_are_counted_and_kept_by_a_durable_store(store: &Store) {
+async fn unheard_events_are_counted_and_kept_by_a_durable_store(backend: &Backend) {
     #[derive(Serialize, Deserialize)]
     struct Fleeting;
     impl Event for Fleeting {
         const NAME: &'static str = "fleeting";
         const KEEP_UNHEARD: bool = false;
     }
-    let host = store.client().await;
+    let host = backend.builder_for::<Fleeting>().start().await.unwrap();
     host.bus().publish(Fleeting).await.unwrap();
     host.bus().publish_all((0..203).map(Number)).await.unwrap();
     assert_eq!(host.stats().unheard_events, 204);
-    let kept = letters(&host, if store.is_durable() { 203 } else { 0 }).await;
+    let kept = dead_letters(&host, if backend.is_durable() { 203 } else { 0 }).await;
     assert!(kept.iter().all(|letter| letter.subscriber.is_none() && letter.event == "number"));
-    if store.is_durable() {
+    if backend.is_durable() {
         let replayed = host.bus().replay(&Filter::all()).await.unwrap();
         assert_eq!((replayed.replayed, replayed.skipped), (0, 203));
         let seen = Seen::new();
-        let late =
-            store.builder().subscribe_with("late", Settings::new().concurrency(1), seen.numbers());
+        let late = backend.builder().subscribe_with(
+            "late",
+            Settings::new().concurrency(1),
+            seen.numbers(),
+        );
         let _late = late.start().await.unwrap();
         assert_eq!(host.bus().replay(&Filter::all()).await.unwrap().replayed, 203);
         assert_eq!(seen.wait_for(203).await, Vec::from_iter(0..203));
     }
 }
 
-async fn finished_deliveries_leave_nothing_behind(store: &Store) {
+async fn finished_deliveries_leave_nothing_behind(backend: &Backend) {
     let seen = Seen::new();
-    let host = store.builder().subscribe("a", seen.numbers()).start().await.unwrap();
+    let host = backend.builder().subscribe("a", seen.numbers()).start().await.unwrap();
     let event = |n| Publication::new(Number(n));
     let events = [event(0), event(1).key("k"), event(2).unique("u"), event(3).delay(ms(1))];
     host.bus().publish_all(events).await.unwrap();
     seen.wait_for(4).await;
     host.shutdown().await;
     for table in ["sidework_deliveries", "sidework_dead_letters", "sidework_workers"] {
-        assert_eq!(store.rows(table).await, 0, "{table}");
+        assert_eq!(backend.rows(table).await, 0, "{table}");
     }
 }
 
-async fn the_backlog_is_not_bounded_by_capacity(store: &Store) {
+async fn the_backlog_is_not_bounded_by_capacity(backend: &Backend) {
     let seen = Seen::new();
-    let host = store.builder().subscribe_with("a", Settings::new().capacity(2), seen.numbers());
+    let host = backend.builder().subscribe_with("a", Settings::new().capacity(2), seen.numbers());
     let host = host.start().await.unwrap();
     host.pause("a").await.unwrap();
     host.bus().publish_all((0..12_000).map(Number)).await.unwrap();
     host.bus().try_publish(Number(12_000)).await.unwrap();
     host.resume("a").await.unwrap();
-    store.drained().await;
+    backend.drained().await;
     assert!(sorted(seen.all()) == Vec::from_iter(0..=12_000));
 }
 
-async fn what_is_past_a_limit_is_refused_clearly(store: &Store) {
+async fn what_is_past_a_limit_is_refused_clearly(backend: &Backend) {
     let seen = Seen::new();
-    let host = store.builder().subscribe("a", seen.handler(|text: Arc<Text>, _| text.0.len()));
+    let host = backend.builder().subscribe("a", seen.handler(|text: Arc<Text>, _| text.0.len()));
     let host = host.start().await.unwrap();
     let text = |bytes: usize| Text("x".repeat(bytes - 2));
     let error = host.bus().publish_all([text(9), text((8 << 20) + 1)]).await.unwrap_err();
@@ -199,11 +201,11 @@ async fn what_is_past_a_limit_is_refused_clearly(store: &Store) {
     let key = "é".repeat(512);
     let largest = Publication::new(text(8 << 20)).key(key.clone()).unique(key);
     host.bus().publish(largest).await.unwrap();
-    store.drained().await;
+    backend.drained().await;
     assert_eq!(seen.all(), [(8 << 20) - 2]);
 }
 
-async fn a_payload_that_no_longer_fits_names_its_field(store: &Store) {
+async fn a_payload_that_no_longer_fits_names_its_field(backend: &Backend) {
     #[derive(Serialize, Deserialize)]
     struct Order<T> {
         total: T,
@@ -213,11 +215,11 @@ async fn a_payload_that_no_longer_fits_names_its_field(store: &Store) {
     }
     let seen = Seen::new();
     let report = seen.handler(|order: Arc<Order<u32>>, _| order.total);
-    let host = store.builder().subscribe("a", report).start().await.unwrap();
-    let old = store.client().await;
+    let host = backend.builder_for::<Order<u32>>().subscribe("a", report).start().await.unwrap();
+    let old = backend.builder_for::<Order<i32>>().start().await.unwrap();
     old.bus().publish_all([1, -2, 3].map(|total: i32| Order { total })).await.unwrap();
     assert_eq!(sorted(seen.wait_for(2).await), [1, 3]);
-    let letter = letters(&host, 1).await.remove(0);
+    let letter = dead_letters(&host, 1).await.remove(0);
     assert_mentions(letter.error, &["field `total`"]);
     assert_eq!(letter.payload.unwrap(), r#"{"total":-2}"#);
 }

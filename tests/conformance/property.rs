@@ -6,8 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use sidework::{Context, Event, Filter, Host, Priority, Publication};
 
-use crate::harness::{Store, letters, retrying, sorted};
-use crate::support::{Seen, fail, ms};
+use crate::support::{Backend, Seen, dead_letters, fail, ms, retrying, sorted};
 
 suite! {
     any: [every_event_ends_once_and_in_its_turn],
@@ -29,7 +28,7 @@ impl Event for Plan {
 /// An attempt, as it begins and again as it ends.
 type Step = (Plan, u32);
 
-async fn start(store: &Store, concurrency: usize, steps: &Seen<Step>) -> Host {
+async fn start(backend: &Backend, concurrency: usize, steps: &Seen<Step>) -> Host {
     let steps = steps.clone();
     let handler = move |plan: Arc<Plan>, cx: Context| {
         let steps = steps.clone();
@@ -41,28 +40,35 @@ async fn start(store: &Store, concurrency: usize, steps: &Seen<Step>) -> Host {
         }
     };
     let settings = retrying(ATTEMPTS, ms(1)).concurrency(concurrency);
-    store.builder().subscribe_with("a", settings, handler).start().await.unwrap()
+    backend.builder_for::<Plan>().subscribe_with("a", settings, handler).start().await.unwrap()
 }
 
-async fn every_event_ends_once_and_in_its_turn(store: &Store) {
+async fn every_event_ends_once_and_in_its_turn(backend: &Backend) {
+    let is_placed = backend.kind.has("placement");
     for seed in 0..5 {
         let (mut rng, steps) = (fastrand::Rng::with_seed(seed), Seen::new());
         let mut hosts = Vec::new();
-        for _ in 0..if store.is_durable() { 3 } else { 1 } {
-            hosts.push(start(store, rng.usize(1..9), &steps).await);
+        for _ in 0..if backend.is_durable() { 3 } else { 1 } {
+            hosts.push(start(backend, rng.usize(1..9), &steps).await);
         }
         let mut plans = Vec::new();
         for _ in 0..20 {
             let mut events = Vec::new();
             for _ in 0..rng.usize(1..12) {
-                let (key, failures) =
-                    (rng.bool().then(|| rng.u8(..6)), rng.u32(..9).saturating_sub(5));
+                let (key, failures) = (
+                    (rng.bool() && is_placed).then(|| rng.u8(..6)),
+                    rng.u32(..9).saturating_sub(5),
+                );
                 let plan = Plan { number: plans.len() as u32, key, failures };
                 let priority = [Priority::High, Priority::Normal, Priority::Low][rng.usize(..3)];
-                let event = Publication::new(plan).priority(priority);
+                let event = Publication::new(plan).priority(if is_placed {
+                    priority
+                } else {
+                    Priority::Normal
+                });
                 events.push(match key {
                     Some(key) => event.key(key.to_string()),
-                    None if rng.bool() => event.delay(ms(rng.u64(..20))),
+                    None if rng.bool() && is_placed => event.delay(ms(rng.u64(..20))),
                     None => event,
                 });
                 plans.push(plan);
@@ -72,9 +78,9 @@ async fn every_event_ends_once_and_in_its_turn(store: &Store) {
             match rng.u8(..8) {
                 0 => hosts[chosen].pause("a").await.unwrap(),
                 1 | 2 => hosts[chosen].resume("a").await.unwrap(),
-                3 if store.is_durable() => {
+                3 if backend.is_durable() => {
                     hosts.remove(chosen).shutdown().await;
-                    hosts.push(start(store, rng.usize(1..9), &steps).await);
+                    hosts.push(start(backend, rng.usize(1..9), &steps).await);
                 }
                 _ => {}
             }
@@ -86,14 +92,14 @@ async fn every_event_ends_once_and_in_its_turn(store: &Store) {
         }));
         eventually!(steps.count() >= expected.len());
         let doomed = plans.iter().filter(|plan| plan.failures >= ATTEMPTS).count();
-        letters(&hosts[0], doomed).await;
+        dead_letters(&hosts[0], doomed).await;
         hosts[0].bus().discard(&Filter::all()).await.unwrap();
         for host in hosts {
             host.shutdown().await;
         }
         assert_eq!(by_key(&steps.all()), by_key(&expected), "seed {seed}");
-        if store.is_durable() {
-            assert_eq!(store.rows("sidework_deliveries").await, 0, "seed {seed}");
+        if backend.kind.has("sql") {
+            assert_eq!(backend.rows("sidework_deliveries").await, 0, "seed {seed}");
         }
     }
 }

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use sidework::{ErrorKind, Filter, Host, Publication, Settings};
 
-use crate::harness::{Store, letters, sorted};
-use crate::support::{Gate, Number, Seen, assert_mentions, fail};
+use crate::support::{
+    Backend, Gate, Kind, Number, Seen, assert_mentions, dead_letters, fail, sorted,
+};
 
 suite! {
     any: [
@@ -26,9 +27,9 @@ struct Office {
     done: Seen<(&'static str, u32)>,
 }
 
-async fn office(store: &Store) -> Office {
+async fn office(backend: &Backend) -> Office {
     let (mended, done) = (Gate::default(), Seen::new());
-    let mut builder = store.builder();
+    let mut builder = backend.builder();
     for name in ["mail", "audit"] {
         let (mended, done) = (mended.clone(), done.clone());
         let handler = move |number: Arc<Number>, _| {
@@ -46,20 +47,23 @@ async fn office(store: &Store) -> Office {
     Office { host: builder.start().await.unwrap(), mended, done }
 }
 
-async fn a_record_replays_for_its_subscriber_alone(store: &Store) {
-    let Office { host, mended, done } = office(store).await;
-    let id = host.bus().publish(Publication::new(Number(2)).key("k")).await.unwrap();
-    let record = letters(&host, 1).await.remove(0);
+async fn a_record_replays_for_its_subscriber_alone(backend: &Backend) {
+    let Office { host, mended, done } = office(backend).await;
+    let key = backend.kind.has("placement").then_some("k");
+    let event = key.into_iter().fold(Publication::new(Number(2)), Publication::key);
+    let id = host.bus().publish(event).await.unwrap();
+    let record = dead_letters(&host, 1).await.remove(0);
     let mut json: serde_json::Value = record.to_string().parse().unwrap();
     assert!(json["published_at"].take().is_string());
+    assert_eq!(json.as_object_mut().unwrap().remove("key"), key.map(Into::into));
     let expected = serde_json::json!({
         "v": 1, "id": id, "event": "number", "subscriber": "mail", "published_at": null,
-        "attempts": 1, "error": "smtp 2 timed out", "key": "k", "payload": 2,
+        "attempts": 1, "error": "smtp 2 timed out", "payload": 2,
     });
     assert_eq!(json, expected);
 
     assert_eq!(host.bus().publish_json(&record.to_string()).await.unwrap(), id);
-    let again = letters(&host, 1).await.remove(0);
+    let again = dead_letters(&host, 1).await.remove(0);
     assert_ne!(again.cursor, record.cursor);
     assert_eq!(again.to_string(), record.to_string());
 
@@ -67,16 +71,16 @@ async fn a_record_replays_for_its_subscriber_alone(store: &Store) {
     mended.open();
     host.bus().publish_json(&record.to_string()).await.unwrap();
     done.wait_for(2).await;
-    letters(&host, 0).await;
+    dead_letters(&host, 0).await;
     host.shutdown().await;
     assert_eq!(done.all(), [("audit", 2), ("mail", 2)]);
 }
 
-async fn pages_filters_and_groups_agree(store: &Store) {
-    let Office { host, .. } = office(store).await;
+async fn pages_filters_and_groups_agree(backend: &Backend) {
+    let Office { host, .. } = office(backend).await;
     let bus = host.bus();
     let ids = bus.publish_all((100..130).map(Number)).await.unwrap();
-    let all = letters(&host, 45).await;
+    let all = dead_letters(&host, 45).await;
     assert!(all.is_sorted_by(|newer, older| newer.cursor > older.cursor));
     let mut paged = bus.dead_letters(7).await.unwrap();
     while paged.len() < all.len() {
@@ -110,33 +114,33 @@ async fn pages_filters_and_groups_agree(store: &Store) {
     assert_eq!(bus.dead_letter_groups(&Filter::all(), 1).await.unwrap(), groups[..1]);
 }
 
-async fn replay_and_discard_take_what_matches(store: &Store) {
-    let Office { host, mended, done } = office(store).await;
+async fn replay_and_discard_take_what_matches(backend: &Backend) {
+    let Office { host, mended, done } = office(backend).await;
     host.bus().publish_all([1, 3, 5].map(Number)).await.unwrap();
-    letters(&host, 6).await;
+    dead_letters(&host, 6).await;
     mended.open();
     assert_eq!(host.bus().discard(&Filter::all().containing("3")).await.unwrap(), 2);
     assert_eq!(host.bus().replay(&Filter::all().subscriber("audit")).await.unwrap().replayed, 2);
     assert_eq!(done.wait_for(2).await, [("audit", 1), ("audit", 5)]);
-    let left = letters(&host, 2).await;
+    let left = dead_letters(&host, 2).await;
     assert!(left.iter().all(|letter| letter.subscriber.as_deref() == Some("mail")));
 }
 
-async fn a_replay_that_fails_is_left_alone(store: &Store) {
-    let host = store.builder().subscribe("a", |_: Arc<Number>, _| async { fail("no") });
+async fn a_replay_that_fails_is_left_alone(backend: &Backend) {
+    let host = backend.builder().subscribe("a", |_: Arc<Number>, _| async { fail("no") });
     let host = host.start().await.unwrap();
     // More than a store replays in one transaction.
     host.bus().publish_all((0..2100).map(Number)).await.unwrap();
-    letters(&host, 2100).await;
+    dead_letters(&host, 2100).await;
     assert_eq!(host.bus().replay(&Filter::all()).await.unwrap().replayed, 2100);
-    letters(&host, 2100).await;
+    dead_letters(&host, 2100).await;
     assert_eq!(host.shutdown().await.deliveries.failed, 4200);
 }
 
-async fn replays_at_once_send_each_letter_once(store: &Store) {
-    let Office { host, mended, done } = office(store).await;
+async fn replays_at_once_send_each_letter_once(backend: &Backend) {
+    let Office { host, mended, done } = office(backend).await;
     host.bus().publish_all((0..100).map(|n| Number(2 * n + 1))).await.unwrap();
-    letters(&host, 200).await;
+    dead_letters(&host, 200).await;
     mended.open();
     let (bus, all) = (host.bus(), Filter::all());
     let replays = futures_util::future::join_all([(); 3].map(|()| bus.replay(&all))).await;
@@ -146,8 +150,8 @@ async fn replays_at_once_send_each_letter_once(store: &Store) {
     assert_eq!(done.len(), 200);
 }
 
-async fn json_reaches_all_subscribers_or_names_its_fault(store: &Store) {
-    let Office { host, mended, done } = office(store).await;
+async fn json_reaches_all_subscribers_or_names_its_fault(backend: &Backend) {
+    let Office { host, mended, done } = office(backend).await;
     mended.open();
     let faults = [
         (r#"{"event":"nope","payload":1}"#, ErrorKind::NotFound, "nope"),
@@ -165,16 +169,20 @@ async fn json_reaches_all_subscribers_or_names_its_fault(store: &Store) {
     assert_eq!(host.retire("no\0pe").await.unwrap_err().kind(), ErrorKind::NotFound);
     host.bus().publish_json(r#"{"event":"number","payload":7}"#).await.unwrap();
     assert_eq!(sorted(done.wait_for(2).await), [("audit", 7), ("mail", 7)]);
-    letters(&host, 0).await;
+    dead_letters(&host, 0).await;
 }
 
-async fn alternatives_pick_each_letter_once(store: &Store) {
-    let Office { host, mended, done } = office(store).await;
+async fn alternatives_pick_each_letter_once(backend: &Backend) {
+    let Office { host, mended, done } = office(backend).await;
     let bus = host.bus();
     bus.publish_all((0..4).map(Number)).await.unwrap();
-    let all = letters(&host, 6).await;
-    let counts = [(Some("audit".to_owned()), 2), (Some("mail".to_owned()), 4)];
-    assert_eq!(bus.dead_letter_counts().await.unwrap(), counts.into());
+    let all = dead_letters(&host, 6).await;
+    // A broker knows only how long its error queue is.
+    let counts = match backend.kind {
+        Kind::RabbitMq => [(None, 6)].into(),
+        _ => [(Some("audit".to_owned()), 2), (Some("mail".to_owned()), 4)].into(),
+    };
+    assert_eq!(bus.dead_letter_counts().await.unwrap(), counts);
 
     let smtp_0 = all.iter().find(|record| record.error.contains("smtp 0")).unwrap();
     let nested = Filter::any([Filter::all().at(smtp_0.cursor), Filter::all().containing("Odd")]);

@@ -1,15 +1,16 @@
 //! One test's share of the broker.
 
+mod peer;
+
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use sidework::{Builder, Config, Context, FailureRecord, Handle, JobResult, Retry, Settings};
+use sidework::{Builder, Config, Context, Handle, JobResult, Retry, Settings};
 
-use crate::peer::Peer;
-use crate::support::{Chunk, Number, Proxy, Seen, Treatment, configured, fail, ms, secs};
+use crate::support::{Chunk, Number, Proxy, Seen, Treatment, configured, fail, ms};
+pub(crate) use peer::{Peer, Taken, table};
 
 const SUBSCRIBERS: [&str; 3] = ["mail", "audit", "cache"];
 const SERVICES: [&str; 2] = ["shop", "crm"];
@@ -18,7 +19,8 @@ pub(crate) const SITE_VARIABLE: &str = "TEST_SITE";
 
 /// Names that no other test uses. Dropping this deletes whatever bears them.
 ///
-/// Services and subscribers must be among those above, or AMQP gives no way to find their queues.
+/// AMQP cannot list queues. So services must be among those above, and subscribers among those above
+/// or in their service's registry.
 pub(crate) struct Site {
     pub(crate) url: String,
     pub(crate) id: String,
@@ -112,11 +114,15 @@ impl Site {
 
     pub(crate) fn unrouted(&self, service: &str, change: impl FnOnce(&mut Config)) -> Builder {
         configured(|config| {
-            config.rabbitmq.url = Some(self.url.clone());
-            config.rabbitmq.service = Some(self.service(service));
-            config.rabbitmq.error_queue = self.errors.clone();
+            self.configure(service, config);
             change(config);
         })
+    }
+
+    pub(crate) fn configure(&self, service: &str, config: &mut Config) {
+        config.rabbitmq.url = Some(self.url.clone());
+        config.rabbitmq.service = Some(self.service(service));
+        config.rabbitmq.error_queue = self.errors.clone();
     }
 
     /// Retries for the service `shop` that all wait `millis`, which must be a power of two.
@@ -135,9 +141,24 @@ impl Site {
         let Some(peer) = Peer::try_connect(&self.url).await else { return };
         let mut names = std::mem::take(&mut *self.extras.lock());
         names.extend([self.type_name.clone(), self.errors.clone()]);
+        let (shop, mut queues) = (format!("sidework.{}", self.service("shop")), Vec::new());
+        if peer.ready(&format!("{shop}.registry")).await > 0 {
+            for registry in peer.take_all(&format!("{shop}.registry")).await {
+                for (name, entry) in registry.json()["subscribers"].as_object().unwrap() {
+                    queues.extend([
+                        format!("{shop}.paused.{name}"),
+                        entry["queue"].as_str().unwrap().to_owned(),
+                    ]);
+                }
+            }
+        }
+        // The waits that the conformance suite uses: up to 64 ms, and the longest.
+        let tiers = [16, 20, 24, 28, 32, 40, 48, 56, 64, 1 << 32];
+        names.extend(tiers.map(|millis| self.waiting_queue("quorum", millis)));
         for name in &names {
             peer.delete_exchange(name).await;
         }
+        names.extend(queues);
         names.insert(format!("sidework.lock.{}", self.errors));
         for service in SERVICES {
             let own = format!("sidework.{}", self.service(service));
@@ -160,34 +181,8 @@ impl Drop for Site {
     }
 }
 
-/// Polls for a state that sends no signal.
-pub(crate) async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
-    const PATIENCE: Duration = secs(45);
-    let started = Instant::now();
-    while !holds().await {
-        assert!(started.elapsed() < PATIENCE, "waited in vain for {what}");
-        tokio::time::sleep(ms(20)).await;
-    }
-}
-
 pub(crate) async fn publish(host: &Handle, numbers: Range<u32>) {
     host.bus().publish_all::<Number>(numbers.map(Number)).await.unwrap();
-}
-
-/// The dead letters, once there are this many.
-pub(crate) async fn dead_letters(host: &Handle, count: usize) -> Vec<FailureRecord> {
-    let mut records = Vec::new();
-    eventually(&format!("{count} dead letters"), async || {
-        records = host.bus().dead_letters(usize::MAX).await.unwrap();
-        records.len() == count
-    })
-    .await;
-    records
-}
-
-pub(crate) fn sorted<T: Ord>(mut values: Vec<T>) -> Vec<T> {
-    values.sort();
-    values
 }
 
 /// A handler that reports each number, and fails until it has been called `failures` times.

@@ -9,8 +9,7 @@ use serde::{Deserialize, Serialize};
 use sidework::{Config, Context, Event, Host, JobResult, Publication, Schedule, ServiceContext};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Store, retrying};
-use crate::support::{Child, block_on, fail, ms, secs};
+use crate::support::{Backend, Child, block_on, fail, ms, retrying, secs};
 
 const ROLE: &str = "TEST_WORKER_ROLE";
 const SIGXFSZ: i32 = 25;
@@ -64,7 +63,7 @@ pub(crate) struct Note {
     pub(crate) detail: String,
 }
 
-impl Store {
+impl Backend {
     pub(crate) fn role(&self, name: impl ToString) -> Role {
         Role {
             name: name.to_string(),
@@ -209,7 +208,7 @@ fn micros(time: SystemTime) -> u64 {
     time.duration_since(UNIX_EPOCH).unwrap().as_micros() as u64
 }
 
-pub(super) fn play_role_if_child() {
+pub(crate) fn play_role_if_child() {
     let Ok(role) = std::env::var(ROLE) else { return };
     let role: Arc<Role> = Arc::new(serde_json::from_str(&role).unwrap());
     std::thread::spawn(|| {

@@ -8,10 +8,9 @@ use sidework::{Builder, Config};
 use sqlx::ConnectOptions;
 use sqlx::postgres::PgSslMode;
 
-use super::Store;
-use crate::support::{self, Chunk, Treatment};
+use crate::support::{self, Backend, Chunk, Treatment};
 
-pub(crate) struct Proxy {
+pub(crate) struct PostgresProxy {
     pub(crate) url: String,
     relay: support::Proxy,
     faults: Arc<Mutex<Faults>>,
@@ -25,8 +24,8 @@ struct Faults {
     listeners: usize,
 }
 
-impl Proxy {
-    pub(crate) async fn start(store: &Store) -> Self {
+impl PostgresProxy {
+    pub(crate) async fn start(store: &Backend) -> Self {
         let options = store.postgres();
         let server = (options.get_host().to_owned(), options.get_port());
         let faults = Arc::<Mutex<Faults>>::default();
@@ -62,7 +61,7 @@ impl Proxy {
     }
 }
 
-impl Deref for Proxy {
+impl Deref for PostgresProxy {
     type Target = support::Proxy;
 
     fn deref(&self) -> &Self::Target {
