@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use crate::host::ShutdownReport;
 
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// What went wrong, in words that name the cause.
 ///
 /// The message is complete by itself. Where the cause is another error, such as sqlx's or lapin's,

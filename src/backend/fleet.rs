@@ -5,23 +5,23 @@ use std::time::SystemTime;
 use async_trait::async_trait;
 use serde::Serialize;
 
-use crate::error::Error;
+use crate::error::Result;
 use crate::event::{Message, Micros};
 
 #[async_trait]
 pub(crate) trait Fleet: Sync {
-    async fn backlogs(&self) -> Result<Vec<Backlog>, Error> {
+    async fn backlogs(&self) -> Result<Vec<Backlog>> {
         Ok(Vec::new())
     }
 
     /// Gives the number of deliveries that the command ended, or `None` if it does not apply here.
-    async fn command(&self, _subscriber: &str, _: Command) -> Result<Option<u64>, Error> {
+    async fn command(&self, _subscriber: &str, _: Command) -> Result<Option<u64>> {
         Ok(None)
     }
 
     /// `tick` is addressed to the schedule. `own` is what this process knows of it, which stands
     /// unless the backend shares ticks among processes.
-    async fn read_tick(&self, _tick: &Message, own: TickState) -> Result<TickState, Error> {
+    async fn read_tick(&self, _tick: &Message, own: TickState) -> Result<TickState> {
         Ok(own)
     }
 
@@ -32,7 +32,7 @@ pub(crate) trait Fleet: Sync {
         _from: &TickState,
         _to: &TickState,
         _: Fire,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         Ok(())
     }
 }

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 
 use super::memory::{Memory, WhenFull};
 use super::{Backend, PublishResult};
-use crate::error::Error;
+use crate::error::Result;
 use crate::event::{EventId, Message};
 use crate::work::must_log;
 
@@ -17,7 +17,7 @@ pub(super) async fn publish(
     remote: Arc<dyn Backend>,
     mut message: Message,
     when_full: WhenFull,
-) -> Result<PublishResult, Error> {
+) -> Result<PublishResult> {
     let (id, is_sent) = (message.envelope.id, Arc::<AtomicBool>::default());
     let sent = Arc::clone(&is_sent);
     let publish = Box::pin(async move {
@@ -37,7 +37,7 @@ pub(super) async fn resend(
     memory: &Memory,
     remote: &dyn Backend,
     mut message: Message,
-) -> Result<PublishResult, Error> {
+) -> Result<PublishResult> {
     let (reservation, delivery) = memory.prepare(&mut message, WhenFull::Wait).await?;
     remote.resend(message.clone()).await?;
     memory.forget(&message);
@@ -46,7 +46,7 @@ pub(super) async fn resend(
 
 /// Once the event is on its way out of the process, a publish that is dropped goes on as a task.
 struct FinishOnDrop {
-    publish: Option<BoxFuture<'static, Result<PublishResult, Error>>>,
+    publish: Option<BoxFuture<'static, Result<PublishResult>>>,
     is_sent: Arc<AtomicBool>,
     id: EventId,
 }

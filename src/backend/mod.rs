@@ -26,7 +26,7 @@ mod transaction;
 
 use async_trait::async_trait;
 
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 use crate::event::{ErrorGroup, FailureRecord, Filter, Message};
 use crate::health::Health;
 use crate::work::Priority;
@@ -48,20 +48,16 @@ pub(crate) trait Lifecycle: Send + Sync {
     fn capabilities(&self) -> Capabilities;
 
     /// Returns once the messages are as safe as this backend can make them.
-    async fn publish(&self, messages: Vec<Message>) -> Result<Vec<PublishResult>, Error>;
+    async fn publish(&self, messages: Vec<Message>) -> Result<Vec<PublishResult>>;
 
-    async fn publish_in(
-        &self,
-        transaction: Transaction<'_>,
-        _: Message,
-    ) -> Result<PublishResult, Error> {
+    async fn publish_in(&self, transaction: Transaction<'_>, _: Message) -> Result<PublishResult> {
         Err(transaction.needs_store())
     }
 
     fn enter(&self, _: Phase) {}
 
     /// At shutdown, once nothing runs: records the last results, and gives back what is unfinished.
-    async fn flush(&self) -> Result<(), Error> {
+    async fn flush(&self) -> Result<()> {
         Ok(())
     }
 
@@ -73,23 +69,23 @@ pub(crate) trait Lifecycle: Send + Sync {
 #[async_trait]
 pub(crate) trait Records: Sync {
     /// Newest first.
-    async fn find(&self, filter: &Filter, limit: usize) -> Result<Vec<FailureRecord>, Error>;
+    async fn find(&self, filter: &Filter, limit: usize) -> Result<Vec<FailureRecord>>;
 
     /// At least the `limit` largest groups.
-    async fn count_groups(&self, filter: &Filter, limit: usize) -> Result<Vec<ErrorGroup>, Error>;
+    async fn count_groups(&self, filter: &Filter, limit: usize) -> Result<Vec<ErrorGroup>>;
 
     /// By subscriber, as far as that is known without reading any.
-    async fn count_all(&self) -> Result<Vec<(Option<String>, u64)>, Error>;
+    async fn count_all(&self) -> Result<Vec<(Option<String>, u64)>>;
 
     /// How many lie beyond the reach of `find` and `count_groups`.
-    async fn count_unlisted(&self) -> Result<u64, Error> {
+    async fn count_unlisted(&self) -> Result<u64> {
         Ok(0)
     }
 
-    async fn apply(&self, filter: &Filter, action: Action) -> Result<Applied, Error>;
+    async fn apply(&self, filter: &Filter, action: Action) -> Result<Applied>;
 
     /// Publishes a failure record, and takes it off the dead letters.
-    async fn resend(&self, message: Message) -> Result<PublishResult, Error>;
+    async fn resend(&self, message: Message) -> Result<PublishResult>;
 }
 
 /// What a backend can do. The router refuses other options, by name.
@@ -116,7 +112,7 @@ impl Capabilities {
         consumes: true,
     };
 
-    fn check(&self, message: &Message) -> Result<(), Error> {
+    fn check(&self, message: &Message) -> Result<()> {
         let (placement, topic) = (message.placement(), &message.envelope.options().topic);
         let controls = [
             ("`delay` or `at`", placement.due.is_some()),

@@ -13,7 +13,7 @@ use serde_json::value::RawValue;
 use super::PublishResult;
 use super::failing::FailingTasks;
 use crate::config::{RabbitMqConfig, Retry, Settings};
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 use crate::event::{Envelope, Event, Message};
 use crate::health::Health;
 
@@ -62,7 +62,7 @@ impl Outbox {
     }
 
     /// The message to store in place of one for the broker.
-    pub(super) fn wrap(&self, message: Message) -> Result<Message, Error> {
+    pub(super) fn wrap(&self, message: Message) -> Result<Message> {
         let invalid = |error: serde_json::Error| Error::new(ErrorKind::Invalid, error.to_string());
         let event = OutboxEvent {
             event: message.event.into_owned(),
@@ -78,7 +78,7 @@ impl Outbox {
         })
     }
 
-    pub(super) fn note_forwarding(&self, result: &Result<PublishResult, Error>) {
+    pub(super) fn note_forwarding(&self, result: &Result<PublishResult>) {
         const TASK: &str = "pass an event on from the outbox";
         let Err(error) = result else { return self.failing.lock().succeeded(TASK) };
         if self.failing.lock().failed(TASK, error.to_string(), false) {

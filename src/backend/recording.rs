@@ -9,7 +9,7 @@ use super::{
     Action, Applied, Backlog, Capabilities, Fleet, Inbox, Lifecycle, PublishResult, Records,
     Remotes, Router, Transaction,
 };
-use crate::error::Error;
+use crate::error::Result;
 use crate::event::{Decode, ErrorGroup, FailureRecord, Filter, Message};
 
 #[derive(Default)]
@@ -23,7 +23,7 @@ impl Recording {
 }
 
 /// Fails for JSON that a store could not hand back to its subscribers.
-pub(crate) fn check_round_trip(json: &str, decode: Decode) -> Result<(), Error> {
+pub(crate) fn check_round_trip(json: &str, decode: Decode) -> Result<()> {
     let explain = |message: &str| format!("its own JSON does not read back: {message}");
     decode(json).map(drop).map_err(|error| error.reworded(explain))
 }
@@ -34,7 +34,7 @@ impl Lifecycle for Recording {
         Capabilities { transactions: true, ..Capabilities::MEMORY }
     }
 
-    async fn publish(&self, messages: Vec<Message>) -> Result<Vec<PublishResult>, Error> {
+    async fn publish(&self, messages: Vec<Message>) -> Result<Vec<PublishResult>> {
         for Message { payload, value, .. } in &messages {
             value.iter().try_for_each(|(_, decode)| check_round_trip(payload, *decode))?;
         }
@@ -43,11 +43,7 @@ impl Lifecycle for Recording {
         Ok(results)
     }
 
-    async fn publish_in(
-        &self,
-        _: Transaction<'_>,
-        message: Message,
-    ) -> Result<PublishResult, Error> {
+    async fn publish_in(&self, _: Transaction<'_>, message: Message) -> Result<PublishResult> {
         Ok(self.publish(vec![message]).await?[0])
     }
 }
@@ -55,23 +51,23 @@ impl Lifecycle for Recording {
 /// Nothing runs, so nothing fails.
 #[async_trait]
 impl Records for Recording {
-    async fn find(&self, _: &Filter, _: usize) -> Result<Vec<FailureRecord>, Error> {
+    async fn find(&self, _: &Filter, _: usize) -> Result<Vec<FailureRecord>> {
         Ok(Vec::new())
     }
 
-    async fn count_groups(&self, _: &Filter, _: usize) -> Result<Vec<ErrorGroup>, Error> {
+    async fn count_groups(&self, _: &Filter, _: usize) -> Result<Vec<ErrorGroup>> {
         Ok(Vec::new())
     }
 
-    async fn count_all(&self) -> Result<Vec<(Option<String>, u64)>, Error> {
+    async fn count_all(&self) -> Result<Vec<(Option<String>, u64)>> {
         Ok(Vec::new())
     }
 
-    async fn apply(&self, _: &Filter, _: Action) -> Result<Applied, Error> {
+    async fn apply(&self, _: &Filter, _: Action) -> Result<Applied> {
         Ok(Applied::default())
     }
 
-    async fn resend(&self, _: Message) -> Result<PublishResult, Error> {
+    async fn resend(&self, _: Message) -> Result<PublishResult> {
         Ok(PublishResult::Unheard)
     }
 }

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock};
 
+use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 
 use super::memory::{Memory, WhenFull};
@@ -12,7 +13,7 @@ use super::{
     Action, Applied, Backend, Backlog, Command, Inbox, Phase, PublishResult, Records, Transaction,
     mixed,
 };
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 use crate::event::{Envelope, ErrorGroup, FailureRecord, Filter, Message, check_size};
 use crate::health::Health;
 use crate::work::must_log;
@@ -64,12 +65,24 @@ impl Router {
         [&*self.memory as &dyn Backend].into_iter().chain(remotes).collect()
     }
 
+    /// Asks every backend in turn, and joins their answers.
+    async fn collect<'a, T>(
+        &'a self,
+        ask: impl Fn(&'a dyn Backend) -> BoxFuture<'a, Result<Vec<T>>>,
+    ) -> Result<Vec<T>> {
+        let mut all = Vec::new();
+        for backend in self.backends() {
+            all.extend(ask(backend).await?);
+        }
+        Ok(all)
+    }
+
     /// Publishes to `remote`, which [`Self::remote_for`] gave, and to no subscriber in memory.
     pub(crate) async fn publish(
         &self,
         remote: &dyn Backend,
         messages: Vec<Message>,
-    ) -> Result<Vec<PublishResult>, Error> {
+    ) -> Result<Vec<PublishResult>> {
         let capabilities = remote.capabilities();
         messages.iter().try_for_each(|message| capabilities.check(message))?;
         remote.publish(messages).await
@@ -81,13 +94,13 @@ impl Router {
         remote: &Arc<dyn Backend>,
         message: Message,
         when_full: WhenFull,
-    ) -> Result<PublishResult, Error> {
+    ) -> Result<PublishResult> {
         remote.capabilities().check(&message)?;
         mixed::publish(Arc::clone(&self.memory), Arc::clone(remote), message, when_full).await
     }
 
     /// The backend that a transaction must be on.
-    pub(crate) fn store_for(&self, transaction: &Transaction<'_>) -> Result<&dyn Backend, Error> {
+    pub(crate) fn store_for(&self, transaction: &Transaction<'_>) -> Result<&dyn Backend> {
         let store = self.store().filter(|store| store.capabilities().transactions);
         store.map(|store| &**store).ok_or_else(|| transaction.needs_store())
     }
@@ -96,7 +109,7 @@ impl Router {
         &self,
         transaction: Transaction<'_>,
         mut message: Message,
-    ) -> Result<PublishResult, Error> {
+    ) -> Result<PublishResult> {
         if let Some((broker, outbox)) = self.broker_for(&message.event).zip(self.outbox()) {
             broker.capabilities().check(&message)?;
             message = outbox.wrap(message)?;
@@ -109,7 +122,7 @@ impl Router {
         &self,
         event: &OutboxEvent,
         envelope: Envelope,
-    ) -> Result<PublishResult, Error> {
+    ) -> Result<PublishResult> {
         let result = match self.broker_for(&event.event) {
             Some(broker) => broker.publish(vec![event.to_message(envelope)]).await.map(|it| it[0]),
             // In a rolling deploy, another build may have it.
@@ -127,7 +140,7 @@ impl Router {
         &self,
         mut message: Message,
         max_payload: usize,
-    ) -> Result<PublishResult, Error> {
+    ) -> Result<PublishResult> {
         let is_local = !self.memory.recipients(&message).is_empty();
         let remote = self.remote_for(&message.event);
         let Some(remote) = remote.filter(|_| message.subscriber.is_none() || !is_local) else {
@@ -142,15 +155,8 @@ impl Router {
         remote.resend(message).await
     }
 
-    pub(crate) async fn find(
-        &self,
-        filter: &Filter,
-        limit: usize,
-    ) -> Result<Vec<FailureRecord>, Error> {
-        let mut records = Vec::new();
-        for backend in self.backends() {
-            records.extend(backend.find(filter, limit).await?);
-        }
+    pub(crate) async fn find(&self, filter: &Filter, limit: usize) -> Result<Vec<FailureRecord>> {
+        let mut records = self.collect(|backend| backend.find(filter, limit)).await?;
         records.sort_by_key(|record| Reverse(record.cursor));
         let mut bytes = 0;
         let fits = |record: &&FailureRecord| {
@@ -166,27 +172,22 @@ impl Router {
         &self,
         filter: &Filter,
         limit: usize,
-    ) -> Result<Vec<ErrorGroup>, Error> {
-        let mut groups = Vec::new();
-        for backend in self.backends() {
-            groups.extend(backend.count_groups(filter, limit).await?);
-        }
+    ) -> Result<Vec<ErrorGroup>> {
+        let mut groups = self.collect(|backend| backend.count_groups(filter, limit)).await?;
         groups.sort_by_key(|group| Reverse(group.count));
         groups.truncate(limit);
         Ok(groups)
     }
 
-    pub(crate) async fn count_all(&self) -> Result<BTreeMap<Option<String>, u64>, Error> {
+    pub(crate) async fn count_all(&self) -> Result<BTreeMap<Option<String>, u64>> {
         let mut counts = BTreeMap::new();
-        for backend in self.backends() {
-            for (subscriber, count) in backend.count_all().await? {
-                *counts.entry(subscriber).or_default() += count;
-            }
+        for (subscriber, count) in self.collect(|backend| backend.count_all()).await? {
+            *counts.entry(subscriber).or_default() += count;
         }
         Ok(counts)
     }
 
-    pub(crate) async fn count_unlisted(&self) -> Result<u64, Error> {
+    pub(crate) async fn count_unlisted(&self) -> Result<u64> {
         let mut unlisted = 0;
         for backend in self.backends() {
             unlisted += backend.count_unlisted().await?;
@@ -194,7 +195,7 @@ impl Router {
         Ok(unlisted)
     }
 
-    pub(crate) async fn apply(&self, filter: &Filter, action: Action) -> Result<Applied, Error> {
+    pub(crate) async fn apply(&self, filter: &Filter, action: Action) -> Result<Applied> {
         let mut all = Applied::default();
         for backend in self.backends() {
             let Applied { done, skipped } = backend.apply(filter, action).await?;
@@ -203,20 +204,12 @@ impl Router {
         Ok(all)
     }
 
-    pub(crate) async fn backlogs(&self) -> Result<Vec<Backlog>, Error> {
-        let mut backlogs = Vec::new();
-        for backend in self.backends() {
-            backlogs.extend(backend.backlogs().await?);
-        }
-        Ok(backlogs)
+    pub(crate) async fn backlogs(&self) -> Result<Vec<Backlog>> {
+        self.collect(|backend| backend.backlogs()).await
     }
 
     /// The answer of the first backend that the command applies to.
-    pub(crate) async fn command(
-        &self,
-        subscriber: &str,
-        command: Command,
-    ) -> Result<Option<u64>, Error> {
+    pub(crate) async fn command(&self, subscriber: &str, command: Command) -> Result<Option<u64>> {
         for backend in self.backends() {
             if let Some(count) = backend.command(subscriber, command).await? {
                 return Ok(Some(count));

@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use super::outbox::Outbox;
 use super::{Backend, Inbox, Remotes};
 use crate::config::Config;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 use crate::work::HostId;
 
-type Opened<T> = Result<Option<T>, Error>;
+type Opened<T> = Result<Option<T>>;
 type AnyBackend = std::sync::Arc<dyn Backend>;
 
 /// What the builder was told.
@@ -35,7 +35,7 @@ impl Setup {
         self.has_store(config) && !self.brokered.is_empty()
     }
 
-    pub(crate) fn check(&self, config: &Config) -> Result<(), Error> {
+    pub(crate) fn check(&self, config: &Config) -> Result<()> {
         let mut seen = BTreeSet::new();
         for event in &self.brokered {
             if config.rabbitmq.url.is_none() {
@@ -59,7 +59,7 @@ impl Setup {
         config: &Config,
         host: HostId,
         inboxes: Vec<Inbox>,
-    ) -> Result<Remotes, Error> {
+    ) -> Result<Remotes> {
         // A tool has none of a service's code, and takes its routes from the broker.
         let is_tool = self.brokered.is_empty() && inboxes.is_empty();
         let leased = inboxes.into_iter().filter(Inbox::is_leased);

@@ -13,7 +13,7 @@ use async_trait::async_trait;
 use super::{
     Action, Applied, Capabilities, Fire, Fleet, Inbox, Lifecycle, PublishResult, Records, TickState,
 };
-use crate::error::Error;
+use crate::error::Result;
 use crate::event::{Delivery, ErrorGroup, FailureRecord, Filter, Message};
 use crate::work::Placement;
 pub(crate) use failures::{FailedDelivery, Failures};
@@ -48,7 +48,7 @@ impl Memory {
         inboxes: &'a [Inbox],
         placement: &Placement,
         when_full: WhenFull,
-    ) -> impl Future<Output = Result<Reservation<'a>, Error>> {
+    ) -> impl Future<Output = Result<Reservation<'a>>> {
         Reservation::make(inboxes, placement, when_full, self.stall_timeout)
     }
 
@@ -63,7 +63,7 @@ impl Memory {
         &self,
         message: &mut Message,
         when_full: WhenFull,
-    ) -> Result<(Reservation<'_>, Delivery), Error> {
+    ) -> Result<(Reservation<'_>, Delivery)> {
         let inboxes = self.recipients(message);
         let payload = match message.value.take() {
             Some((value, _)) => value,
@@ -79,7 +79,7 @@ impl Memory {
         self.failures.letters.forget(&Filter::of_resend(message), &message.payload);
     }
 
-    async fn replay(&self, filter: &Filter) -> Result<Applied, Error> {
+    async fn replay(&self, filter: &Filter) -> Result<Applied> {
         let (letters, mut applied) = (&self.failures.letters, Applied::default());
         for cursor in letters.cursors(filter) {
             tokio::task::coop::consume_budget().await;
@@ -110,7 +110,7 @@ impl Lifecycle for Memory {
     }
 
     /// It refuses a message for which there is no permit now.
-    async fn publish(&self, messages: Vec<Message>) -> Result<Vec<PublishResult>, Error> {
+    async fn publish(&self, messages: Vec<Message>) -> Result<Vec<PublishResult>> {
         let mut results = Vec::new();
         for mut message in messages {
             results.push(if self.recipients(&message).is_empty() {
@@ -126,20 +126,20 @@ impl Lifecycle for Memory {
 
 #[async_trait]
 impl Records for Memory {
-    async fn find(&self, filter: &Filter, limit: usize) -> Result<Vec<FailureRecord>, Error> {
+    async fn find(&self, filter: &Filter, limit: usize) -> Result<Vec<FailureRecord>> {
         Ok(self.failures.letters.list(filter, limit))
     }
 
-    async fn count_groups(&self, filter: &Filter, _: usize) -> Result<Vec<ErrorGroup>, Error> {
+    async fn count_groups(&self, filter: &Filter, _: usize) -> Result<Vec<ErrorGroup>> {
         Ok(self.failures.letters.groups(filter))
     }
 
-    async fn count_all(&self) -> Result<Vec<(Option<String>, u64)>, Error> {
+    async fn count_all(&self) -> Result<Vec<(Option<String>, u64)>> {
         let groups = self.failures.letters.groups(&Filter::all());
         Ok(groups.into_iter().map(|group| (group.subscriber, group.count)).collect())
     }
 
-    async fn apply(&self, filter: &Filter, action: Action) -> Result<Applied, Error> {
+    async fn apply(&self, filter: &Filter, action: Action) -> Result<Applied> {
         match action {
             Action::Replay => self.replay(filter).await,
             Action::Discard => {
@@ -148,7 +148,7 @@ impl Records for Memory {
         }
     }
 
-    async fn resend(&self, mut message: Message) -> Result<PublishResult, Error> {
+    async fn resend(&self, mut message: Message) -> Result<PublishResult> {
         if self.recipients(&message).is_empty() {
             return Ok(PublishResult::Unheard);
         }
@@ -161,7 +161,7 @@ impl Records for Memory {
 /// Only ticks: in memory, the host pauses and cancels work in the executors directly.
 #[async_trait]
 impl Fleet for Memory {
-    async fn read_tick(&self, tick: &Message, own: TickState) -> Result<TickState, Error> {
+    async fn read_tick(&self, tick: &Message, own: TickState) -> Result<TickState> {
         let is_paused = self.recipients(tick).iter().any(|inbox| inbox.executor().stats().paused);
         Ok(TickState { paused_until: is_paused.then_some(own.now), ..own })
     }
@@ -172,7 +172,7 @@ impl Fleet for Memory {
         _: &TickState,
         _: &TickState,
         fire: Fire,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let [inbox] = self.recipients(&tick) else { return Ok(()) };
         let (schedule, stats) = (inbox.name(), inbox.executor().stats());
         if fire == Fire::IfIdle && stats.waiting + stats.deferred + stats.running > 0 {

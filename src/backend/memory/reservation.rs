@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use crate::backend::inbox::Deliveries;
 use crate::backend::{Inbox, PublishResult};
 use crate::engine::{Controls, Entry, Limit, Permit, Refusal};
-use crate::error::Error;
+use crate::error::Result;
 use crate::event::Delivery;
 use crate::work::{Origin, Outcome, Placement};
 
@@ -38,7 +38,7 @@ impl<'a> Reservation<'a> {
         placement: &Placement,
         when_full: WhenFull,
         stall_timeout: Duration,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         let limit = Limit::of(placement);
         // Reaching `max_deferred` is not a stall.
         let stall_timeout = (limit == Limit::Capacity).then_some(stall_timeout);

@@ -2,13 +2,13 @@
 
 use lapin::uri::AMQPUri;
 
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 
 /// As in EasyNetQ. A connection that is silent for two of these counts as lost.
 const HEARTBEAT_SECONDS: u16 = 10;
 
 /// Commas separate whole URLs, or the hosts of one.
-pub(super) fn parse(list: &str) -> Result<Vec<AMQPUri>, Error> {
+pub(super) fn parse(list: &str) -> Result<Vec<AMQPUri>> {
     let starts_url = |at: &usize| {
         ["amqp://", "amqps://"].iter().any(|scheme| list[at + 1..].trim_start().starts_with(scheme))
     };
@@ -38,7 +38,7 @@ pub(super) fn host_of(node: &AMQPUri) -> String {
     format!("{}:{}", node.authority.host, node.authority.port)
 }
 
-fn parse_one(url: &str) -> Result<AMQPUri, Error> {
+fn parse_one(url: &str) -> Result<AMQPUri> {
     // The parser's own message may quote the URL.
     let mut uri: AMQPUri = url.parse().map_err(|_| {
         invalid(

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::{address, client_error, failure};
 use crate::config::{RabbitMqConfig, Retry};
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 
 pub(super) fn backoff(failures: u32) -> Duration {
     Retry::attempts(u32::MAX)
@@ -33,13 +33,13 @@ pub(super) struct BrokerConnection {
     /// The last try found nobody to answer it, as opposed to being refused by the broker.
     is_down: AtomicBool,
     is_closed: AtomicBool,
-    connection: Mutex<Result<Arc<Connection>, Error>>,
+    connection: Mutex<Result<Arc<Connection>>>,
     /// Failures in a row, and the time of the next try. Whoever holds this connects for all.
     connecting: tokio::sync::Mutex<(u32, Instant)>,
 }
 
 impl BrokerConnection {
-    pub(super) fn new(config: &RabbitMqConfig, role: &str) -> Result<Self, Error> {
+    pub(super) fn new(config: &RabbitMqConfig, role: &str) -> Result<Self> {
         let invalid = |message: String| Error::new(ErrorKind::Config, message);
         let nodes = address::parse(config.url.as_deref().unwrap_or_default())?;
         let read = |path: &std::path::PathBuf| {
@@ -68,13 +68,13 @@ impl BrokerConnection {
     }
 
     /// A new channel, after at most one try at connecting.
-    pub(super) async fn channel(&self) -> Result<Channel, Error> {
+    pub(super) async fn channel(&self) -> Result<Channel> {
         let connection = self.connect().await?;
         self.in_time(connection.create_channel()).await
     }
 
     /// The first connection. It waits for a broker that is still coming up.
-    pub(super) async fn reach(&self) -> Result<(), Error> {
+    pub(super) async fn reach(&self) -> Result<()> {
         let deadline = Instant::now() + self.timeout;
         let mut error = super::timed_out();
         while let Ok(connected) = timeout_at(deadline, self.connect()).await {
@@ -90,7 +90,7 @@ impl BrokerConnection {
         Err(error.reworded(|cause| format!("{cause} (at {})", hosts.join(", "))))
     }
 
-    pub(super) async fn connect(&self) -> Result<Arc<Connection>, Error> {
+    pub(super) async fn connect(&self) -> Result<Arc<Connection>> {
         if let Some(connection) = self.live() {
             return Ok(connection);
         }
@@ -111,7 +111,7 @@ impl BrokerConnection {
     }
 
     /// The nodes share the timeout, so that one which is silent leaves time for the others.
-    async fn connect_to_any_node(&self) -> Result<Connection, Error> {
+    async fn connect_to_any_node(&self) -> Result<Connection> {
         let (mut error, mut is_any_down) = (super::timed_out(), false);
         for _ in &self.nodes {
             // Always the next node: a lost connection suggests that its node is down.
@@ -146,7 +146,7 @@ impl BrokerConnection {
     pub(super) async fn in_time<T>(
         &self,
         call: impl Future<Output = lapin::Result<T>>,
-    ) -> Result<T, Error> {
+    ) -> Result<T> {
         timeout(self.timeout, call).await.map_err(|_| super::timed_out())?.map_err(client_error)
     }
 

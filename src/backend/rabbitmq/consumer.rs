@@ -27,7 +27,7 @@ use super::prefetch::Prefetch;
 use super::queues::is_near_return_limit;
 use super::redeliveries::{Redeliveries, Redelivery};
 use super::{Broker, client_error};
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::event::Verdict;
 use crate::work::Priority;
 
@@ -96,7 +96,7 @@ struct ConsumerChannel<'a> {
 }
 
 impl<'a> ConsumerChannel<'a> {
-    async fn open(broker: &'a Broker, feed: &'a Feed) -> Result<Self, Error> {
+    async fn open(broker: &'a Broker, feed: &'a Feed) -> Result<Self> {
         let channel = broker.consuming.channel().await?;
         feed.subscription.declare(&broker.consuming, &channel).await?;
         let (results, settled) = mpsc::unbounded_channel();
@@ -122,7 +122,7 @@ impl<'a> ConsumerChannel<'a> {
     }
 
     /// Returns `Ok` only at shutdown.
-    async fn serve(&mut self) -> Result<(), Error> {
+    async fn serve(&mut self) -> Result<()> {
         let Broker { stopping, closing, crashes, .. } = self.broker;
         let mut stopped = std::pin::pin!(stopping.cancelled().fuse());
         let mut closed = std::pin::pin!(closing.cancelled());
@@ -173,14 +173,14 @@ impl<'a> ConsumerChannel<'a> {
         }
     }
 
-    async fn send_acks(&mut self) -> Result<(), Error> {
+    async fn send_acks(&mut self) -> Result<()> {
         self.redeliveries.unmark_returned().await;
         self.acks.send(&self.channel).await.map_err(client_error)
     }
 
     /// The broker has ended the consumer: its queue was deleted or is down, or the channel is
     /// closed.
-    async fn declare_again(&mut self) -> Result<(), Error> {
+    async fn declare_again(&mut self) -> Result<()> {
         self.consumer = None;
         self.feed.subscription.declare(&self.broker.consuming, &self.channel).await
     }
@@ -220,7 +220,7 @@ impl<'a> ConsumerChannel<'a> {
     async fn receive(
         &mut self,
         first: Option<lapin::Result<lapin::message::Delivery>>,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let (Some(first), Some((consumer, _))) = (first, &mut self.consumer) else {
             return self.declare_again().await;
         };
@@ -273,7 +273,7 @@ impl<'a> ConsumerChannel<'a> {
         inbox.push(to_run, Priority::Normal);
     }
 
-    async fn start_suspect(&mut self, permit: OwnedSemaphorePermit) -> Result<(), Error> {
+    async fn start_suspect(&mut self, permit: OwnedSemaphorePermit) -> Result<()> {
         // Acknowledge first, or a crash would make what has finished run again.
         self.send_acks().await?;
         let suspect = self.redeliveries.next_suspect(permit).await;
@@ -320,7 +320,7 @@ impl<'a> ConsumerChannel<'a> {
         self.channel.basic_cancel(consumer.tag(), BasicCancelOptions::default()).await
     }
 
-    async fn close(&mut self) -> Result<(), Error> {
+    async fn close(&mut self) -> Result<()> {
         self.adjust().await.map_err(client_error)?;
         while let Ok(settled) = self.settled.try_recv() {
             self.settle(settled);

@@ -12,7 +12,7 @@ use super::sender::{Confirmed, Outgoing};
 use super::topology::Destination;
 use super::{Broker, failure};
 use crate::backend::monitor::Severity;
-use crate::error::Error;
+use crate::error::Result;
 
 /// RabbitMQ 4's default limit. A message that is refused also fails those that are sent beside it.
 const LARGEST_ERROR_MESSAGE: usize = 16 << 20;
@@ -25,7 +25,7 @@ pub(super) enum MessageCopy {
 impl Broker {
     /// Stores a failure in the error queue. If that is down or refuses it, the service's own queue
     /// takes it, so that the subscriber goes on.
-    pub(super) async fn park(&self, parked: &FailedMessage) -> Result<(), Error> {
+    pub(super) async fn park(&self, parked: &FailedMessage) -> Result<()> {
         let message =
             (!*self.is_error_queue_down.borrow()).then(|| parked.to_error_queue(&self.config));
         if let Some(message) =
@@ -43,7 +43,7 @@ impl Broker {
 
     /// Tries twice: the first try may rest on a declaration that no longer holds, or share its
     /// channel with a message that the broker refuses.
-    async fn store(&self, message: Outgoing) -> Result<(), Error> {
+    async fn store(&self, message: Outgoing) -> Result<()> {
         match self.send(&self.copies, message.clone()).await {
             Ok(Confirmed::Queued) => return Ok(()),
             Err(error) if self.publishing.problem().is_some() => return Err(error),
@@ -72,7 +72,7 @@ impl Broker {
     }
 }
 
-fn queued(confirmed: Confirmed) -> Result<(), Error> {
+fn queued(confirmed: Confirmed) -> Result<()> {
     (confirmed == Confirmed::Queued)
         .then_some(())
         .ok_or_else(|| failure("no queue takes the message"))

@@ -25,7 +25,7 @@ use super::message::{self, AmqpMessage};
 use super::queues::Rejection;
 use super::{Broker, timed_out};
 use crate::backend::monitor::Severity;
-use crate::error::Error;
+use crate::error::Result;
 use crate::event::Micros;
 
 pub(super) const NAME: &str = "crashes";
@@ -124,7 +124,7 @@ impl Broker {
         consumer: u64,
         messages: &[Fingerprint],
         most: usize,
-    ) -> Result<HashMap<Fingerprint, usize>, Error> {
+    ) -> Result<HashMap<Fingerprint, usize>> {
         let (held, parts) = Document::hold::<BTreeSet<Mark>>(self.connections(), NAME).await?;
         let stored: BTreeSet<_> = parts.into_iter().flatten().collect();
         let now = Micros::now().0.unsigned_abs() / 1_000_000;

@@ -7,11 +7,11 @@ use super::queues::{Arguments, Rejection};
 use super::route::Route;
 use super::topology::{self, Destination};
 use super::{Broker, crashes, lock, registry};
-use crate::error::Error;
+use crate::error::Result;
 
 impl Broker {
     /// A queue whose node is down is left to whatever needs it.
-    pub(super) async fn declare_all(&self) -> Result<(), Error> {
+    pub(super) async fn declare_all(&self) -> Result<()> {
         let (connection, config) = (&self.consuming, &self.config);
         let exchange = |it: &Route| Destination::Exchange(it.exchange.as_str().into(), it.kind);
         let failures = [Destination::Errors(ShortString::default()), Destination::Parked];

@@ -17,7 +17,7 @@ use super::message::PERSISTENT;
 use super::queues::{Arguments, Rejection, is_near_return_limit};
 use super::{failure, topology};
 use crate::config::RabbitMqConfig;
-use crate::error::Error;
+use crate::error::{Error, Result};
 
 const LONGEST_REWRITE: Duration = Duration::from_secs(1);
 
@@ -42,7 +42,7 @@ impl<'a> Document<'a> {
     pub(super) async fn hold<T: DeserializeOwned>(
         connections: ConnectionPair<'a>,
         name: &str,
-    ) -> Result<(Self, Vec<T>), Error> {
+    ) -> Result<(Self, Vec<T>)> {
         let (connection, queue) =
             (connections.consuming, topology::own_name(connections.config, name));
         let channel = connection.channel().await?;
@@ -69,7 +69,7 @@ impl<'a> Document<'a> {
     }
 
     /// Leaves the document as it was found, which is `document`.
-    pub(super) async fn give_back(self, document: &impl Serialize) -> Result<(), Error> {
+    pub(super) async fn give_back(self, document: &impl Serialize) -> Result<()> {
         // With a timeout, since a broker's alarm must not block reading.
         if self.must_rewrite
             && let Ok(Ok(())) = timeout(LONGEST_REWRITE, self.write(document)).await
@@ -85,17 +85,17 @@ impl<'a> Document<'a> {
         Ok(())
     }
 
-    pub(super) async fn replace(self, document: &impl Serialize) -> Result<(), Error> {
+    pub(super) async fn replace(self, document: &impl Serialize) -> Result<()> {
         self.write(document).await?;
         self.remove().await
     }
 
-    async fn write(&self, document: &impl Serialize) -> Result<(), Error> {
+    async fn write(&self, document: &impl Serialize) -> Result<()> {
         let json = serde_json::to_vec(document).map_err(failure)?;
         put(self.connections.publishing, self.queue.clone(), &json).await
     }
 
-    async fn remove(self) -> Result<(), Error> {
+    async fn remove(self) -> Result<()> {
         if self.held > 0 {
             let all = BasicAckOptions { multiple: true };
             self.connections.consuming.in_time(self.channel.basic_ack(0, all)).await?;
@@ -110,7 +110,7 @@ pub(super) async fn put(
     connection: &BrokerConnection,
     queue: ShortString,
     body: &[u8],
-) -> Result<(), Error> {
+) -> Result<()> {
     if let Some(alarm) = connection.problem().filter(|_| connection.is_blocked()) {
         return Err(Error::new(crate::ErrorKind::Store, alarm));
     }

@@ -11,7 +11,7 @@ use super::message::{self, AmqpMessage};
 use super::topology::SubscriberQueue;
 use crate::backend::Inbox;
 use crate::backend::leased::Leased;
-use crate::error::Error;
+use crate::error::Result;
 use crate::event::{AnyEvent, Delivery, EventType, Micros, Payload, Verdict};
 
 pub(super) struct Feed {
@@ -100,7 +100,7 @@ impl LeasedMessage {
 }
 
 impl Payload for LeasedMessage {
-    fn into_event(self: Arc<Self>, event_type: &EventType) -> Result<AnyEvent, Error> {
+    fn into_event(self: Arc<Self>, event_type: &EventType) -> Result<AnyEvent> {
         self.has_started.store(true, Ordering::Relaxed);
         let (json, decode) = (message::payload_of(&self.amqp.body), event_type.decode);
         // The JSON is first tried as it is, since a type may expect the wrapping.

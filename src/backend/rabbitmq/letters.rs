@@ -12,7 +12,7 @@ use super::scan::{Position, Scan, Scanned};
 use super::sender::Confirmed;
 use super::{Broker, RabbitMq, failure};
 use crate::backend::{Action, Applied, PublishResult, Records};
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 use crate::event::{Cursor, ErrorGroup, FailureRecord, Filter, GroupCounter, Message};
 
 /// How far a listing reads, and the most that it keeps.
@@ -28,12 +28,12 @@ struct DeadLetter {
 
 #[async_trait]
 impl Records for RabbitMq {
-    async fn find(&self, filter: &Filter, limit: usize) -> Result<Vec<FailureRecord>, Error> {
+    async fn find(&self, filter: &Filter, limit: usize) -> Result<Vec<FailureRecord>> {
         let filter = filter.clone();
         self.scan(|broker| async move { broker.list_letters(&filter, limit).await }).await
     }
 
-    async fn count_groups(&self, filter: &Filter, _: usize) -> Result<Vec<ErrorGroup>, Error> {
+    async fn count_groups(&self, filter: &Filter, _: usize) -> Result<Vec<ErrorGroup>> {
         let (filter, mut groups) = (filter.clone(), GroupCounter::default());
         self.scan(|broker| async move {
             broker.for_each_match(&filter, |found| groups.add(&found.record)).await?;
@@ -42,20 +42,20 @@ impl Records for RabbitMq {
         .await
     }
 
-    async fn count_all(&self) -> Result<Vec<(Option<String>, u64)>, Error> {
+    async fn count_all(&self) -> Result<Vec<(Option<String>, u64)>> {
         Ok(vec![(None, self.count_beyond(0).await?)])
     }
 
-    async fn count_unlisted(&self) -> Result<u64, Error> {
+    async fn count_unlisted(&self) -> Result<u64> {
         self.count_beyond(MOST_LISTED).await
     }
 
-    async fn apply(&self, filter: &Filter, action: Action) -> Result<Applied, Error> {
+    async fn apply(&self, filter: &Filter, action: Action) -> Result<Applied> {
         let filter = filter.clone();
         self.scan(|broker| async move { broker.apply(filter, action).await }).await
     }
 
-    async fn resend(&self, message: Message) -> Result<PublishResult, Error> {
+    async fn resend(&self, message: Message) -> Result<PublishResult> {
         self.scan(|broker| async move { broker.resend(message).await }).await
     }
 }
@@ -66,9 +66,9 @@ impl RabbitMq {
     async fn scan<T: Send + 'static, Task>(
         &self,
         scan: impl FnOnce(Arc<Broker>) -> Task,
-    ) -> Result<T, Error>
+    ) -> Result<T>
     where
-        Task: Future<Output = Result<T, Error>> + Send + 'static,
+        Task: Future<Output = Result<T>> + Send + 'static,
     {
         let guard = Arc::clone(&self.0.scanning).lock_owned().await;
         let scan =
@@ -81,7 +81,7 @@ impl RabbitMq {
     }
 
     /// How many messages lie behind the first `skipped` of each queue.
-    async fn count_beyond(&self, skipped: u32) -> Result<u64, Error> {
+    async fn count_beyond(&self, skipped: u32) -> Result<u64> {
         let depths =
             self.scan(|broker| async move { Scan::begin(&broker, 0).await?.depths().await });
         Ok(depths.await?.iter().map(|depth| u64::from(depth.saturating_sub(skipped))).sum())
@@ -90,11 +90,7 @@ impl RabbitMq {
 
 impl Broker {
     /// The next dead letter that matches. The caller must keep or remove it.
-    async fn find(
-        &self,
-        scan: &mut Scan<'_>,
-        filter: &Filter,
-    ) -> Result<Option<DeadLetter>, Error> {
+    async fn find(&self, scan: &mut Scan<'_>, filter: &Filter) -> Result<Option<DeadLetter>> {
         while let Some(held) = scan.next().await? {
             let found = self.describe(held);
             if filter.matches(&found.record) {
@@ -105,11 +101,7 @@ impl Broker {
         Ok(None)
     }
 
-    async fn for_each_match(
-        &self,
-        filter: &Filter,
-        mut see: impl FnMut(DeadLetter),
-    ) -> Result<(), Error> {
+    async fn for_each_match(&self, filter: &Filter, mut see: impl FnMut(DeadLetter)) -> Result<()> {
         let mut scan = Scan::begin(self, MOST_LISTED).await?;
         let looked = async {
             while let Some(found) = self.find(&mut scan, filter).await? {
@@ -122,11 +114,7 @@ impl Broker {
     }
 
     /// The newest that match.
-    async fn list_letters(
-        &self,
-        filter: &Filter,
-        limit: usize,
-    ) -> Result<Vec<FailureRecord>, Error> {
+    async fn list_letters(&self, filter: &Filter, limit: usize) -> Result<Vec<FailureRecord>> {
         let (mut records, mut bytes) = (BTreeMap::new(), 0);
         let keep_newest = |DeadLetter { position, record, .. }| {
             bytes += record.payload_size();
@@ -142,7 +130,7 @@ impl Broker {
     }
 
     /// Sends a failure record again, and removes the dead letters that it stands for.
-    async fn resend(&self, message: Message) -> Result<PublishResult, Error> {
+    async fn resend(&self, message: Message) -> Result<PublishResult> {
         let mut scan = Scan::begin(self, MOST_LISTED).await?;
         let result = self.resend_during(&mut scan, message).await;
         let ended = scan.end().await;
@@ -151,11 +139,7 @@ impl Broker {
         })
     }
 
-    async fn resend_during(
-        &self,
-        scan: &mut Scan<'_>,
-        message: Message,
-    ) -> Result<PublishResult, Error> {
+    async fn resend_during(&self, scan: &mut Scan<'_>, message: Message) -> Result<PublishResult> {
         let filter = Filter::of_resend(&message);
         let mut earlier = Vec::new();
         while let Some(found) = self.find(scan, &filter).await? {
@@ -183,7 +167,7 @@ impl Broker {
         &self,
         message: Message,
         parked: Option<&FailedMessage>,
-    ) -> Result<PublishResult, Error> {
+    ) -> Result<PublishResult> {
         let Some(subscriber) = &message.subscriber else {
             return Ok(self.publish(vec![message]).await?[0]);
         };
@@ -210,7 +194,7 @@ impl Broker {
     }
 
     /// Replays or discards what matches, in one pass.
-    async fn apply(&self, mut filter: Filter, action: Action) -> Result<Applied, Error> {
+    async fn apply(&self, mut filter: Filter, action: Action) -> Result<Applied> {
         let mut scan = Scan::begin(self, u32::MAX).await?;
         let (mut applied, mut lost_queue) = (Applied::default(), None);
         let cleared = async {
@@ -247,7 +231,7 @@ impl Broker {
     }
 
     /// Goes by the default exchange, as Hosepipe does, so that only the queue that failed gets it.
-    async fn send_again(&self, found: &DeadLetter) -> Result<Confirmed, Error> {
+    async fn send_again(&self, found: &DeadLetter) -> Result<Confirmed> {
         let FailedMessage { original: amqp, queue, .. } = &found.parked;
         let message = match self.routes.get(&found.record.event) {
             _ if !queue.is_empty() => amqp.to_queue(ShortString::truncated(queue), 0),

@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout};
 use super::connection::BrokerConnection;
 use super::queues::{self, Arguments, Rejection};
 use super::{Broker, client_error, document, failure, topology};
-use crate::error::Error;
+use crate::error::Result;
 
 /// How many times `rabbitmq.timeout` to wait for other processes.
 const TIMEOUTS: u32 = 3;
@@ -29,7 +29,7 @@ pub(super) struct Lock<'a> {
 }
 
 impl<'a> Lock<'a> {
-    pub(super) async fn take(broker: &'a Broker) -> Result<Self, Error> {
+    pub(super) async fn take(broker: &'a Broker) -> Result<Self> {
         let (connection, queue) = (&broker.consuming, topology::lock_queue(&broker.config));
         let deadline = Instant::now() + broker.config.timeout * TIMEOUTS;
         let join = async || {
@@ -69,7 +69,7 @@ impl<'a> Lock<'a> {
     }
 
     /// Always a quorum queue, so that it is there whichever node is down.
-    pub(super) async fn declare(broker: &Broker) -> Result<(), Error> {
+    pub(super) async fn declare(broker: &Broker) -> Result<()> {
         let (connection, queue) = (&broker.consuming, topology::lock_queue(&broker.config));
         let mut arguments = Arguments::Quorum.table();
         arguments.insert("x-single-active-consumer".into(), AMQPValue::Boolean(true));

@@ -45,11 +45,10 @@ impl AmqpMessage {
 
     /// Reads the envelope. `fallback` is the time of a message that tells none.
     pub(super) fn envelope(&self, fallback: impl FnOnce() -> Micros) -> Envelope {
-        Envelope {
-            id: self.id,
-            published_at: self.published_at().unwrap_or_else(fallback),
-            options: None,
-        }
+        let published_at = self.published_at().unwrap_or_else(fallback);
+        Envelope { id: self.id, published_at, options: None }.with(|options| {
+            options.topic = Some(self.topic.as_str()).filter(|it| !it.is_empty()).map(Arc::from);
+        })
     }
 
     /// Parses a message, and gives its defect if no handler should see it.

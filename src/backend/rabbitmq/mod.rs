@@ -47,7 +47,7 @@ use tokio_util::task::TaskTracker;
 use super::monitor::Monitor;
 use super::{Capabilities, Inbox, Lifecycle, Phase, PublishResult};
 use crate::config::RabbitMqConfig;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 use crate::event::Message;
 use crate::health::Health;
 use connection::BrokerConnection;
@@ -103,7 +103,7 @@ impl RabbitMq {
         mut routes: BTreeMap<String, Route>,
         inboxes: Vec<Inbox>,
         is_tool: bool,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         for (event, route) in &routes {
             check_name(&format!("the type of event {event:?}"), &route.type_name)?;
             check_name(&format!("the exchange of event {event:?}"), &route.exchange)?;
@@ -113,7 +113,7 @@ impl RabbitMq {
                 SubscriberQueue::new(&inbox, &routes[inbox.event_type().name], config)?;
             Ok(Arc::new(Feed::new(inbox, subscription)))
         };
-        let feeds = inboxes.into_iter().map(feed).collect::<Result<Vec<_>, Error>>()?;
+        let feeds = inboxes.into_iter().map(feed).collect::<Result<Vec<_>>>()?;
 
         let (publishing, consuming) = (
             BrokerConnection::new(config, "publishing")?,
@@ -203,7 +203,7 @@ impl Broker {
     }
 
     /// A channel for a call of the application, which waits no longer than the timeout.
-    async fn channel(&self) -> Result<lapin::Channel, Error> {
+    async fn channel(&self) -> Result<lapin::Channel> {
         tokio::time::timeout(self.config.timeout, self.consuming.channel())
             .await
             .map_err(|_| timed_out())?
@@ -225,7 +225,7 @@ impl Broker {
     }
 
     /// If the broker is out of reach, they are left to expire.
-    async fn delete_replica_queues(&self) -> Result<(), Error> {
+    async fn delete_replica_queues(&self) -> Result<()> {
         for feed in self.feeds.iter().filter(|feed| feed.subscription.every_replica) {
             if self.consuming.problem().is_none() {
                 let (channel, queue) = (self.channel().await?, feed.subscription.queue());
@@ -266,7 +266,7 @@ impl Lifecycle for RabbitMq {
         }
     }
 
-    async fn publish(&self, messages: Vec<Message>) -> Result<Vec<PublishResult>, Error> {
+    async fn publish(&self, messages: Vec<Message>) -> Result<Vec<PublishResult>> {
         self.0.publish(messages).await
     }
 
@@ -282,7 +282,7 @@ impl Lifecycle for RabbitMq {
         }
     }
 
-    async fn flush(&self) -> Result<(), Error> {
+    async fn flush(&self) -> Result<()> {
         let Broker { closing, consumers, monitor, consuming, publishing, .. } = &*self.0;
         closing.cancel();
         consumers.close();

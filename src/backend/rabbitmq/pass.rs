@@ -17,7 +17,7 @@ use super::queues::{Arguments, RETURNS, Rejection};
 use super::sender::{Confirmed, Outgoing};
 use super::topology::Destination;
 use super::{Broker, client_error, failure, message};
-use crate::error::Error;
+use crate::error::Result;
 use crate::event::{EventId, Micros};
 
 /// About how much is fetched at once.
@@ -46,7 +46,7 @@ pub(super) struct Pass<'a> {
     largest: usize,
     /// By tag: the copies of messages that may yet be removed.
     undecided: BTreeMap<u64, Outgoing>,
-    unconfirmed: VecDeque<(u64, BoxFuture<'static, Result<Confirmed, Error>>)>,
+    unconfirmed: VecDeque<(u64, BoxFuture<'static, Result<Confirmed>>)>,
 }
 
 impl<'a> Pass<'a> {
@@ -55,7 +55,7 @@ impl<'a> Pass<'a> {
         broker: &'a Broker,
         queue: ShortString,
         most: u32,
-    ) -> Result<Option<Self>, Error> {
+    ) -> Result<Option<Self>> {
         let (connection, channel) = (&broker.consuming, broker.consuming.channel().await?);
         if connection.inspect_queue(&channel, &queue).await?.is_none() {
             return Ok(None);
@@ -96,13 +96,13 @@ impl<'a> Pass<'a> {
         self.left > 0 || !self.fetched.is_empty()
     }
 
-    pub(super) async fn remove(&mut self, tag: u64) -> Result<(), Error> {
+    pub(super) async fn remove(&mut self, tag: u64) -> Result<()> {
         self.undecided.remove(&tag);
         self.expected = self.expected.saturating_sub(1);
         self.acknowledge(tag).await
     }
 
-    pub(super) async fn next(&mut self) -> Result<Option<Delivery>, Error> {
+    pub(super) async fn next(&mut self) -> Result<Option<Delivery>> {
         if self.fetched.is_empty() {
             self.fetch().await?;
         }
@@ -111,7 +111,7 @@ impl<'a> Pass<'a> {
 
     /// A consumer for each batch: held messages use its prefetch up, and no prefetch would mean no
     /// bound on memory.
-    async fn fetch(&mut self) -> Result<(), Error> {
+    async fn fetch(&mut self) -> Result<()> {
         let (connection, channel) = (&self.broker.consuming, &self.channel);
         let count = self.batch.min(BATCH_BYTES / self.largest.max(1)).clamp(1, self.left as usize);
         self.batch = (self.batch * 8).min(LARGEST_BATCH);
@@ -183,7 +183,7 @@ impl<'a> Pass<'a> {
         self.undecided.insert(delivery.delivery_tag, copy);
     }
 
-    pub(super) async fn keep(&mut self, tag: u64) -> Result<(), Error> {
+    pub(super) async fn keep(&mut self, tag: u64) -> Result<()> {
         let Some(copy) = self.undecided.remove(&tag) else { return Ok(()) };
         let sent = async { Ok(self.broker.copies.begin(copy, None).await.boxed()) };
         self.unconfirmed.push_back((tag, self.broker.in_time(sent).await?));
@@ -193,7 +193,7 @@ impl<'a> Pass<'a> {
 
     /// Acknowledges the originals whose copies are confirmed, and waits while more than `most_left`
     /// are not.
-    async fn acknowledge_confirmed(&mut self, most_left: usize) -> Result<(), Error> {
+    async fn acknowledge_confirmed(&mut self, most_left: usize) -> Result<()> {
         while let Some((tag, mut confirm)) = self.unconfirmed.pop_front() {
             let confirmed = match (&mut confirm).now_or_never() {
                 Some(confirmed) => confirmed,
@@ -210,12 +210,12 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    async fn acknowledge(&mut self, tag: u64) -> Result<(), Error> {
+    async fn acknowledge(&mut self, tag: u64) -> Result<()> {
         self.acknowledged += 1;
         self.broker.consuming.in_time(self.channel.basic_ack(tag, BasicAckOptions::default())).await
     }
 
-    async fn replace_the_rest(&mut self) -> Result<(), Error> {
+    async fn replace_the_rest(&mut self) -> Result<()> {
         std::mem::take(&mut self.fetched).into_iter().for_each(|delivery| self.hold(delivery));
         while let Some(&tag) = self.undecided.keys().next() {
             self.keep(tag).await?;
@@ -223,7 +223,7 @@ impl<'a> Pass<'a> {
         self.acknowledge_confirmed(0).await
     }
 
-    pub(super) async fn end(mut self) -> Result<(), Error> {
+    pub(super) async fn end(mut self) -> Result<()> {
         let connection = &self.broker.consuming;
         if !self.channel.status().connected() {
             return Ok(());
@@ -260,7 +260,7 @@ impl<'a> Pass<'a> {
 
 impl Broker {
     /// Only a declaration tells what arguments a queue has: it fails if they are others.
-    async fn arguments_of(&self, queue: &ShortString) -> Result<Arguments, Error> {
+    async fn arguments_of(&self, queue: &ShortString) -> Result<Arguments> {
         let known = self.queue_arguments.lock().get(queue).copied();
         let own = Arguments::own(self.config.queue_type);
         let guesses = [own, Arguments::Quorum, Arguments::Classic, Arguments::UnlimitedQuorum];

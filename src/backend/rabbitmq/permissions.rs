@@ -10,7 +10,7 @@ use super::queues::Rejection;
 use super::topology::{self, Destination};
 use super::{Broker, crashes, registry};
 use crate::config::QueueType;
-use crate::error::Error;
+use crate::error::{Error, Result};
 
 const DEFAULT_EXCHANGE: &str = "amq.default";
 const UNUSED_KEY: &str = "sidework.permission-check";
@@ -32,7 +32,7 @@ impl Permission {
 
 impl Broker {
     /// Checks `read` and `write`. A missing `configure` shows when the name is declared.
-    pub(super) async fn check_permissions(&self) -> Result<(), Error> {
+    pub(super) async fn check_permissions(&self) -> Result<()> {
         let (connection, config) = (&self.consuming, &self.config);
         let channel = connection.channel().await?;
         // The other checks need these two permissions.

@@ -13,7 +13,7 @@ use super::Broker;
 use super::feed::Feed;
 use super::queues::Rejection;
 use crate::backend::monitor::Severity;
-use crate::error::Error;
+use crate::error::Result;
 
 const POLL_EVERY: Duration = Duration::from_secs(1);
 const DECLARE_EVERY: Duration = Duration::from_secs(10);
@@ -50,7 +50,7 @@ async fn poll(
     feed: &Feed,
     channel: &mut Option<Channel>,
     declared_at: &mut Instant,
-) -> Result<(), Error> {
+) -> Result<()> {
     let channel = match channel.take().filter(|it| it.status().connected()) {
         Some(open) => channel.insert(open),
         None => channel.insert(broker.consuming.channel().await?),

@@ -8,14 +8,11 @@ use super::message::AmqpMessage;
 use super::sender::{Confirmed, Outgoing, Progress, Sender, WINDOW};
 use super::{Broker, timed_out};
 use crate::backend::PublishResult;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 use crate::event::Message;
 
 impl Broker {
-    pub(super) async fn publish(
-        &self,
-        messages: Vec<Message>,
-    ) -> Result<Vec<PublishResult>, Error> {
+    pub(super) async fn publish(&self, messages: Vec<Message>) -> Result<Vec<PublishResult>> {
         let progress = Arc::default();
         self.send_all(messages, &progress).await.map_err(|error| error.maybe_stored(progress.end()))
     }
@@ -24,7 +21,7 @@ impl Broker {
         &self,
         messages: Vec<Message>,
         progress: &Arc<Progress>,
-    ) -> Result<Vec<PublishResult>, Error> {
+    ) -> Result<Vec<PublishResult>> {
         let mut results = Vec::with_capacity(messages.len());
         let (mut unsent, mut unconfirmed) = (messages.into_iter(), VecDeque::new());
         loop {
@@ -55,20 +52,13 @@ impl Broker {
         }
     }
 
-    pub(super) async fn send(
-        &self,
-        sender: &Sender,
-        message: Outgoing,
-    ) -> Result<Confirmed, Error> {
+    pub(super) async fn send(&self, sender: &Sender, message: Outgoing) -> Result<Confirmed> {
         self.in_time(sender.send(message)).await
     }
 
     /// While the broker blocks publishers, what is handed to lapin piles up in memory. So that is
     /// refused at once.
-    pub(super) async fn in_time<T>(
-        &self,
-        step: impl Future<Output = Result<T, Error>>,
-    ) -> Result<T, Error> {
+    pub(super) async fn in_time<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
         let cause = || {
             self.publishing
                 .problem()

@@ -7,7 +7,7 @@ use lapin::types::{AMQPValue, FieldTable, ShortString};
 use super::connection::BrokerConnection;
 use super::{client_error, failure, message};
 use crate::config::QueueType;
-use crate::error::Error;
+use crate::error::{Error, Result};
 
 /// The header in which a quorum queue tells how often a message has been returned to it.
 pub(super) const RETURNS: &str = "x-delivery-count";
@@ -43,7 +43,7 @@ impl Rejection {
     }
 
     /// Gives `None` in place of this rejection.
-    pub(super) fn allow<T>(self, result: Result<T, Error>) -> Result<Option<T>, Error> {
+    pub(super) fn allow<T>(self, result: Result<T>) -> Result<Option<T>> {
         match result {
             Err(error) if Self::of(&error) == Some(self) => Ok(None),
             result => result.map(Some),
@@ -94,7 +94,7 @@ impl BrokerConnection {
         &self,
         name: &ShortString,
         call: impl Future<Output = lapin::Result<T>>,
-    ) -> Result<T, Error> {
+    ) -> Result<T> {
         match self.in_time(async { Ok(call.await) }).await {
             Ok(answer) => answer.map_err(client_error),
             Err(_) => Err(failure(format!("the queue {:?} {SILENT}", name.as_str()))),
@@ -107,7 +107,7 @@ impl BrokerConnection {
         &self,
         name: &ShortString,
         arguments: Arguments,
-    ) -> Result<bool, Error> {
+    ) -> Result<bool> {
         let channel = self.channel().await?;
         let declared = self.ask_queue(name, declare(&channel, name, arguments.table())).await;
         let has_them = Rejection::Differs.allow(declared)?.is_some();
@@ -120,7 +120,7 @@ impl BrokerConnection {
         &self,
         channel: &Channel,
         name: &ShortString,
-    ) -> Result<Option<lapin::Queue>, Error> {
+    ) -> Result<Option<lapin::Queue>> {
         let passive = QueueDeclareOptions { passive: true, ..Default::default() };
         let found = channel.queue_declare(name.clone(), passive, FieldTable::default());
         Rejection::Missing.allow(self.ask_queue(name, found).await)

@@ -15,7 +15,7 @@ use super::Broker;
 use super::document::{ConnectionPair, Document};
 use super::route::Route;
 use super::topology::Binding;
-use crate::error::Error;
+use crate::error::Result;
 
 pub(super) const NAME: &str = "registry";
 
@@ -26,7 +26,7 @@ pub(super) struct Registry {
 }
 
 impl Registry {
-    pub(super) async fn read(connections: ConnectionPair<'_>) -> Result<Self, Error> {
+    pub(super) async fn read(connections: ConnectionPair<'_>) -> Result<Self> {
         let (held, registry) = Self::hold(connections, true).await?;
         held.give_back(&registry).await.map(|()| registry)
     }
@@ -36,7 +36,7 @@ impl Registry {
     pub(super) async fn hold(
         connections: ConnectionPair<'_>,
         waits: bool,
-    ) -> Result<(Document<'_>, Self), Error> {
+    ) -> Result<(Document<'_>, Self)> {
         let mut tries = if waits { 20 } else { 1 };
         loop {
             let (held, parts) = Document::hold::<Self>(connections, NAME).await?;
@@ -72,7 +72,7 @@ impl Registry {
 
 impl Broker {
     /// The stored registry, with this process's entries added.
-    pub(super) async fn registry(&self) -> Result<Registry, Error> {
+    pub(super) async fn registry(&self) -> Result<Registry> {
         Ok(Registry::read(self.connections()).await?.with(self.own_entries()))
     }
 
@@ -88,7 +88,7 @@ impl Broker {
     ///
     /// Tells whether to do it again in a while, as a process of an older build binds its topics
     /// again.
-    pub(super) async fn register(&self, is_first: bool) -> Result<bool, Error> {
+    pub(super) async fn register(&self, is_first: bool) -> Result<bool> {
         let (held, stored) = Registry::hold(self.connections(), !is_first).await?;
         let mut own = self.own_entries();
         if !is_first {
@@ -121,7 +121,7 @@ impl Broker {
         channel: &Channel,
         queue: &str,
         bindings: impl Iterator<Item = (String, String)>,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         for (exchange, topic) in bindings {
             let [queue, exchange, topic] = [queue, &exchange, &topic].map(ShortString::truncated);
             let unbind = channel.queue_unbind(queue, exchange, topic, FieldTable::default());
@@ -130,7 +130,7 @@ impl Broker {
         Ok(())
     }
 
-    pub(super) async fn binding_of(&self, subscriber: &str) -> Result<Option<Binding>, Error> {
+    pub(super) async fn binding_of(&self, subscriber: &str) -> Result<Option<Binding>> {
         match self.feeds.iter().find(|feed| feed.inbox.name() == subscriber) {
             Some(feed) => Ok(Some(feed.subscription.binding.clone())),
             None => Ok(self.registry().await?.subscribers.remove(subscriber)),

@@ -20,7 +20,7 @@ use super::lock::Lock;
 use super::pass::Pass;
 use super::topology::parked_queue;
 use super::{Broker, message};
-use crate::error::Error;
+use crate::error::Result;
 use crate::event::EventId;
 
 pub(super) struct Scan<'a> {
@@ -49,14 +49,14 @@ pub(super) struct Position {
 }
 
 impl<'a> Scan<'a> {
-    pub(super) async fn begin(broker: &'a Broker, most: u32) -> Result<Self, Error> {
+    pub(super) async fn begin(broker: &'a Broker, most: u32) -> Result<Self> {
         let queues = [broker.config.error_queue.as_str().into(), parked_queue(&broker.config)];
         let lock = Lock::take(broker).await?;
         Ok(Self { broker, lock, most, queues: queues.into(), passes: Vec::new() })
     }
 
     /// How many messages each queue has. It reads none.
-    pub(super) async fn depths(self) -> Result<Vec<u32>, Error> {
+    pub(super) async fn depths(self) -> Result<Vec<u32>> {
         let (connection, mut depths) = (&self.broker.consuming, Vec::new());
         for queue in &self.queues {
             let channel = connection.channel().await?;
@@ -69,7 +69,7 @@ impl<'a> Scan<'a> {
     }
 
     /// Each must be kept or removed before the scan goes on, or else is kept at its end.
-    pub(super) async fn next(&mut self) -> Result<Option<Scanned>, Error> {
+    pub(super) async fn next(&mut self) -> Result<Option<Scanned>> {
         loop {
             let count = self.passes.len();
             let Some(pass) = self.passes.last_mut().filter(|pass| pass.has_more()) else {
@@ -96,15 +96,15 @@ impl<'a> Scan<'a> {
         }
     }
 
-    pub(super) async fn keep(&mut self, position: Position) -> Result<(), Error> {
+    pub(super) async fn keep(&mut self, position: Position) -> Result<()> {
         self.passes[position.pass].keep(position.tag).await
     }
 
-    pub(super) async fn remove(&mut self, position: Position) -> Result<(), Error> {
+    pub(super) async fn remove(&mut self, position: Position) -> Result<()> {
         self.passes[position.pass].remove(position.tag).await
     }
 
-    pub(super) async fn end(self) -> Result<(), Error> {
+    pub(super) async fn end(self) -> Result<()> {
         let mut ended = Ok(());
         for pass in self.passes {
             ended = ended.and(pass.end().await);

@@ -15,7 +15,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use super::connection::BrokerConnection;
 use super::topology::{Destination, parked_queue};
 use super::{Broker, client_error, failure};
-use crate::error::Error;
+use crate::error::Result;
 
 /// How many messages may await their confirm, and how many more their turn.
 pub(super) const WINDOW: usize = 2048;
@@ -60,13 +60,13 @@ impl Progress {
 
 /// The message's bytes count against the window for as long as this lives.
 pub(super) struct ConfirmReply {
-    sender: oneshot::Sender<Result<Confirmed, Error>>,
+    sender: oneshot::Sender<Result<Confirmed>>,
     progress: Option<Arc<Progress>>,
     _budget: Option<OwnedSemaphorePermit>,
 }
 
 impl ConfirmReply {
-    fn answer(self, result: Result<Confirmed, Error>) {
+    fn answer(self, result: Result<Confirmed>) {
         let _ = self.sender.send(result);
     }
 }
@@ -90,7 +90,7 @@ impl Sender {
         &self,
         message: Outgoing,
         progress: Option<Arc<Progress>>,
-    ) -> impl Future<Output = Result<Confirmed, Error>> + use<> {
+    ) -> impl Future<Output = Result<Confirmed>> + use<> {
         let size = (*message.body).as_ref().len().min(WINDOW_BYTES) as u32;
         let _budget = Arc::clone(&self.budget).acquire_many_owned(size).await.ok();
         let (sender, confirm) = oneshot::channel();
@@ -99,7 +99,7 @@ impl Sender {
         async { confirm.await.unwrap_or_else(|_| Err(failure("the host has shut down"))) }
     }
 
-    pub(super) async fn send(&self, message: Outgoing) -> Result<Confirmed, Error> {
+    pub(super) async fn send(&self, message: Outgoing) -> Result<Confirmed> {
         self.begin(message, None).await.await
     }
 }
@@ -154,7 +154,7 @@ impl ConfirmChannel {
         slot: &mut Option<Self>,
         broker: &Broker,
         destination: &Destination,
-    ) -> Result<Arc<Channel>, Error> {
+    ) -> Result<Arc<Channel>> {
         let confirm_channel = match slot {
             Some(confirm_channel) if confirm_channel.channel.status().connected() => {
                 confirm_channel
@@ -222,7 +222,7 @@ fn read_confirmation(
     confirmation: lapin::Result<Confirmation>,
     return_key: &ReturnKey,
     returned: &mut HashSet<ReturnKey>,
-) -> Result<Confirmed, Error> {
+) -> Result<Confirmed> {
     let is_ack = confirmation.as_ref().is_ok_and(Confirmation::is_ack);
     let error = confirmation.as_ref().err().cloned().map(client_error);
     if let Some(message) = confirmation.ok().and_then(Confirmation::take_message) {

@@ -14,15 +14,15 @@ use super::registry::Registry;
 use super::topology::{Binding, pause_marker};
 use super::{Broker, RabbitMq, document, failure};
 use crate::backend::{Backlog, Command, Fleet};
-use crate::error::Error;
+use crate::error::Result;
 
 #[async_trait]
 impl Fleet for RabbitMq {
-    async fn backlogs(&self) -> Result<Vec<Backlog>, Error> {
+    async fn backlogs(&self) -> Result<Vec<Backlog>> {
         self.0.backlogs().await
     }
 
-    async fn command(&self, subscriber: &str, command: Command) -> Result<Option<u64>, Error> {
+    async fn command(&self, subscriber: &str, command: Command) -> Result<Option<u64>> {
         match command {
             Command::SetPaused(paused) => Ok(self.0.pause(subscriber, paused).await?.then_some(0)),
             Command::Retire => self.0.retire(subscriber).await,
@@ -32,7 +32,7 @@ impl Fleet for RabbitMq {
 }
 
 impl Broker {
-    async fn backlogs(&self) -> Result<Vec<Backlog>, Error> {
+    async fn backlogs(&self) -> Result<Vec<Backlog>> {
         let mut bindings = self.registry().await?.subscribers;
         let own = self.feeds.iter().map(|feed| &feed.subscription.binding);
         bindings.extend(own.map(|binding| (binding.subscriber.clone(), binding.clone())));
@@ -65,7 +65,7 @@ impl Broker {
         channel: &Channel,
         subscriber: &str,
         takes_marker: bool,
-    ) -> Result<bool, Error> {
+    ) -> Result<bool> {
         let (connection, marker) = (&self.consuming, pause_marker(&self.config, subscriber));
         let Some(queue) = connection.inspect_queue(channel, &marker).await? else {
             return self.declare_marker(subscriber).await.map(|()| false);
@@ -81,13 +81,13 @@ impl Broker {
         Ok(got.is_some())
     }
 
-    pub(super) async fn declare_marker(&self, subscriber: &str) -> Result<(), Error> {
+    pub(super) async fn declare_marker(&self, subscriber: &str) -> Result<()> {
         let marker = pause_marker(&self.config, subscriber);
         let arguments = Arguments::own(self.config.queue_type);
         self.consuming.ensure_queue(&marker, arguments).await.map(drop)
     }
 
-    async fn pause(&self, subscriber: &str, paused: bool) -> Result<bool, Error> {
+    async fn pause(&self, subscriber: &str, paused: bool) -> Result<bool> {
         if self.binding_of(subscriber).await?.is_none() {
             return Ok(false);
         }
@@ -110,7 +110,7 @@ impl Broker {
     /// Unbinds the queue, and moves what it holds to the error queue.
     ///
     /// The queue itself stays, for the retries that are still to come back to it.
-    async fn retire(&self, subscriber: &str) -> Result<Option<u64>, Error> {
+    async fn retire(&self, subscriber: &str) -> Result<Option<u64>> {
         let mut registry = self.registry().await?;
         let Some(binding) = registry.subscribers.remove(subscriber) else { return Ok(None) };
         let route = registry.routes.get(&binding.event);

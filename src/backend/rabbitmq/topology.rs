@@ -14,7 +14,7 @@ use super::queues::{self, Arguments, Rejection, text};
 use super::route::{ExchangeKind, Route};
 use crate::backend::Inbox;
 use crate::config::{QueueType, RabbitMqConfig};
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 
 /// The longest wait that every supported broker can time: 2^32 ms.
 pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(49 * 24 * 3600);
@@ -70,7 +70,7 @@ impl Destination {
         &self,
         connection: &BrokerConnection,
         config: &RabbitMqConfig,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let (exchange, error_queue) = (self.exchange(config), config.error_queue.as_str().into());
         let own = Arguments::own(config.queue_type);
         match self {
@@ -147,11 +147,7 @@ pub(super) struct SubscriberQueue {
 }
 
 impl SubscriberQueue {
-    pub(super) fn new(
-        inbox: &Inbox,
-        route: &Route,
-        config: &RabbitMqConfig,
-    ) -> Result<Self, Error> {
+    pub(super) fn new(inbox: &Inbox, route: &Route, config: &RabbitMqConfig) -> Result<Self> {
         let (settings, name) = (&inbox.policy().settings, inbox.name());
         let refuse = |key: &str, why: &str| {
             Error::new(ErrorKind::Config, format!("subscribers.{name}.{key}: {why}"))
@@ -233,7 +229,7 @@ impl SubscriberQueue {
     }
 
     /// Also finds out with which arguments to declare it from now on.
-    pub(super) async fn declare_first(&self, connection: &BrokerConnection) -> Result<(), Error> {
+    pub(super) async fn declare_first(&self, connection: &BrokerConnection) -> Result<()> {
         let declare = async || {
             let channel = connection.channel().await?;
             self.declare(connection, &channel).await?;
@@ -253,7 +249,7 @@ impl SubscriberQueue {
         &self,
         connection: &BrokerConnection,
         channel: &Channel,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let (exchange, queue) = (self.route.exchange.as_str().into(), self.queue());
         let arguments = self.arguments.lock().clone();
         let declare = async {
@@ -269,7 +265,7 @@ impl SubscriberQueue {
 }
 
 /// lapin panics on a longer name.
-pub(super) fn check_name(what: &str, name: &str) -> Result<(), Error> {
+pub(super) fn check_name(what: &str, name: &str) -> Result<()> {
     if (1..=255).contains(&name.len()) && !name.starts_with("amq.") {
         return Ok(());
     }

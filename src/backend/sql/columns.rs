@@ -28,13 +28,12 @@ const OPTIONS: &[(&str, ReadBy, Codec)] = &[
     (
         "key",
         ReadBy::ListingAndClaim,
-        Codec::Text(key, |it, key| it.placement.key = Some(key.into())),
+        Codec::Text(
+            |it| it.placement.key.as_deref(),
+            |it, key| it.placement.key = Some(key.into()),
+        ),
     ),
 ];
-
-fn key(options: &Options) -> Option<&str> {
-    options.placement.key.as_deref()
-}
 
 fn priority_number(options: &Options) -> i64 {
     RowState::Ready(options.placement.priority).number()

@@ -1,4 +1,7 @@
 //! The store's pool of connections, and the timeout on every statement.
+//!
+//! It is not `sqlx::Pool`, which pings each connection that comes back. docs/benchmarks.md has what
+//! that costs.
 
 use std::io;
 use std::sync::Arc;

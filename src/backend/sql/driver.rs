@@ -8,7 +8,7 @@ use sqlx::{Either, Row as _};
 use uuid::Uuid;
 
 use super::state::RowState;
-use crate::error::Error;
+use crate::error::Result;
 use crate::event::Message;
 
 pub(crate) type SqlResult<T> = Result<T, sqlx::Error>;
@@ -322,7 +322,7 @@ pub(crate) trait Database: Send + Sync {
 
     /// What goes before a table's name on a connection that is not the store's. It refuses a set-up
     /// that leaves in doubt which tables are meant.
-    async fn table_prefix(&self, _: &mut dyn Driver) -> SqlResult<Result<String, Error>> {
+    async fn table_prefix(&self, _: &mut dyn Driver) -> SqlResult<Result<String>> {
         Ok(Ok(String::new()))
     }
 

@@ -14,7 +14,7 @@ use super::batch::weight;
 use super::cursors::ClaimCursors;
 use super::state::RowState;
 use crate::backend::Inbox;
-use crate::error::Error;
+use crate::error::Result;
 use crate::event::{AnyEvent, EventType, Payload, Verdict};
 
 /// A process fetches ahead what its handlers get through in about this time, and in the time of two
@@ -153,7 +153,7 @@ impl LeasedRow {
 }
 
 impl Payload for LeasedRow {
-    fn into_event(self: Arc<Self>, event_type: &EventType) -> Result<AnyEvent, Error> {
+    fn into_event(self: Arc<Self>, event_type: &EventType) -> Result<AnyEvent> {
         (event_type.decode)(&self.take_payload())?.into_event(event_type)
     }
 

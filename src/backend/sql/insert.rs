@@ -8,7 +8,7 @@ use super::columns::{self, with_options};
 use super::driver::{Arg, Dialect, Driver, SqlResult, Table, first_column};
 use super::state::{AWAITS_KEY, RowState};
 use crate::backend::PublishResult;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 use crate::event::Message;
 use crate::work::Priority;
 
@@ -16,7 +16,7 @@ use crate::work::Priority;
 const LONGEST_KEY: usize = 1024;
 
 /// Refuses what the database would, before it can fail a statement that others share.
-pub(super) fn check(message: &Message) -> Result<(), Error> {
+pub(super) fn check(message: &Message) -> Result<()> {
     let mut keys = [&message.placement().key, &message.placement().unique].into_iter().flatten();
     if keys.any(|key| key.len() > LONGEST_KEY || !super::can_be_stored(key)) {
         let rule = format!("a key in a store may have at most {LONGEST_KEY} bytes, and no NUL");

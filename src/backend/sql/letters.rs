@@ -10,7 +10,7 @@ use super::state::{AWAITS_KEY, RowState};
 use super::wake::Wake;
 use super::{SqlStore, can_be_stored, columns, insert};
 use crate::backend::{Action, Applied, PublishResult, Records};
-use crate::error::Error;
+use crate::error::Result;
 use crate::event::{Cursor, ErrorGroup, FailureRecord, Filter, Message};
 
 /// A filter as SQL. Its parameters come first.
@@ -74,15 +74,15 @@ fn as_limit(limit: usize) -> Arg<'static> {
 
 #[async_trait]
 impl Records for SqlStore {
-    async fn find(&self, filter: &Filter, limit: usize) -> Result<Vec<FailureRecord>, Error> {
+    async fn find(&self, filter: &Filter, limit: usize) -> Result<Vec<FailureRecord>> {
         self.list_letters(filter, limit).await.map_err(|error| self.operator.error(error))
     }
 
-    async fn count_groups(&self, filter: &Filter, limit: usize) -> Result<Vec<ErrorGroup>, Error> {
+    async fn count_groups(&self, filter: &Filter, limit: usize) -> Result<Vec<ErrorGroup>> {
         self.group_letters(filter, limit).await.map_err(|error| self.operator.error(error))
     }
 
-    async fn count_all(&self) -> Result<Vec<(Option<String>, u64)>, Error> {
+    async fn count_all(&self) -> Result<Vec<(Option<String>, u64)>> {
         let sql = "SELECT subscriber, count(*) FROM sidework_dead_letters GROUP BY subscriber";
         let count = |row: &Row| Ok((row.get(0)?, row.get::<i64>(1)? as u64));
         let counts =
@@ -90,11 +90,11 @@ impl Records for SqlStore {
         counts.map_err(|error| self.operator.error(error))
     }
 
-    async fn apply(&self, filter: &Filter, action: Action) -> Result<Applied, Error> {
+    async fn apply(&self, filter: &Filter, action: Action) -> Result<Applied> {
         self.apply_to_all(filter, action).await.map_err(|error| self.operator.error(error))
     }
 
-    async fn resend(&self, message: Message) -> Result<PublishResult, Error> {
+    async fn resend(&self, message: Message) -> Result<PublishResult> {
         insert::check(&message)?;
         if !can_be_stored(&message.event)
             || !message.subscriber.as_deref().is_none_or(can_be_stored)

@@ -63,7 +63,7 @@ use tokio::task::JoinHandle;
 use super::monitor::Monitor;
 use super::{Capabilities, Inbox, Lifecycle, Phase, PublishResult, Transaction};
 use crate::config::StoreConfig;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 use crate::event::Message;
 use crate::health::Health;
 use crate::work::HostId;
@@ -85,7 +85,7 @@ use writer::ResultWriter;
 /// How long shutdown may take to release the lease and send the last wakes.
 const LONGEST_RELEASE: Duration = Duration::from_secs(1);
 
-pub(crate) type FromPool = Box<dyn FnOnce(&StoreConfig) -> Result<Box<dyn Database>, Error> + Send>;
+pub(crate) type FromPool = Box<dyn FnOnce(&StoreConfig) -> Result<Box<dyn Database>> + Send>;
 
 pub(super) struct SqlStore {
     common: Arc<Common>,
@@ -110,7 +110,7 @@ struct Common {
 }
 
 /// The database that a validated URL names.
-pub(crate) fn database(url: &str, config: &StoreConfig) -> Result<Box<dyn Database>, Error> {
+pub(crate) fn database(url: &str, config: &StoreConfig) -> Result<Box<dyn Database>> {
     match url.trim().split(':').next() {
         #[cfg(feature = "sqlite")]
         Some("sqlite") => Ok(Box::new(Sqlite::from_url(url, config)?)),
@@ -128,7 +128,7 @@ impl SqlStore {
         config: &StoreConfig,
         host: HostId,
         inboxes: Vec<Inbox>,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         let monitor = Monitor::new("the store", config.timeout);
         let close_unless_opened = monitor.closed.clone().drop_guard();
         let thread = thread::start(monitor.closed.clone()).await?;
@@ -153,7 +153,7 @@ impl SqlStore {
         inboxes: Vec<Inbox>,
         monitor: Arc<Monitor>,
         application: Handle,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         let connections = Connections::new(database, config.timeout);
         let role = match (inboxes.is_empty(), config.consume) {
             (true, _) => Role::Publish,
@@ -237,7 +237,7 @@ impl Lifecycle for SqlStore {
         }
     }
 
-    async fn publish(&self, messages: Vec<Message>) -> Result<Vec<PublishResult>, Error> {
+    async fn publish(&self, messages: Vec<Message>) -> Result<Vec<PublishResult>> {
         messages.iter().try_for_each(insert::check)?;
         self.publisher.publish(messages).await
     }
@@ -246,7 +246,7 @@ impl Lifecycle for SqlStore {
         &self,
         transaction: Transaction<'_>,
         message: Message,
-    ) -> Result<PublishResult, Error> {
+    ) -> Result<PublishResult> {
         if transaction.database() != self.operator.dialect.name {
             return Err(transaction.needs_store());
         }
@@ -275,7 +275,7 @@ impl Lifecycle for SqlStore {
         }
     }
 
-    async fn flush(&self) -> Result<(), Error> {
+    async fn flush(&self) -> Result<()> {
         let (wakes, claimer) = (Arc::clone(&self.common.wakes), self.claimer.lock().take());
         let (lease, writer) = (Arc::clone(&self.lease), Arc::clone(&self.writer));
         let flush = async move {

@@ -14,7 +14,7 @@ use super::driver::{
     Table, first_column,
 };
 use crate::config::{PostgresUrl, StoreConfig};
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 
 /// A listening connection that has been silent this long is tested, since it may be half open.
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
@@ -119,23 +119,19 @@ pub(crate) struct Postgres {
 }
 
 impl Postgres {
-    pub(crate) fn from_url(url: &str, config: &StoreConfig) -> Result<Self, Error> {
+    pub(crate) fn from_url(url: &str, config: &StoreConfig) -> Result<Self> {
         let (options, schema) = parse("store.url", url)?;
         let pool = PgPoolOptions::new().acquire_timeout(config.timeout);
         Ok(Self { schema, ..Self::new(pool, options, config)? })
     }
 
-    pub(crate) fn from_pool(pool: &PgPool, config: &StoreConfig) -> Result<Self, Error> {
+    pub(crate) fn from_pool(pool: &PgPool, config: &StoreConfig) -> Result<Self> {
         let options = (*pool.connect_options()).clone();
         let new = Self::new(pool.options().clone(), options, config)?;
         Ok(Self { application: Some(pool.clone()), ..new })
     }
 
-    fn new(
-        pool: PgPoolOptions,
-        connect: PgConnectOptions,
-        config: &StoreConfig,
-    ) -> Result<Self, Error> {
+    fn new(pool: PgPoolOptions, connect: PgConnectOptions, config: &StoreConfig) -> Result<Self> {
         let pool =
             pool.min_connections(0).max_connections(16).idle_timeout(None).max_lifetime(None);
         let listen = match &config.listen_url {
@@ -160,7 +156,7 @@ impl Postgres {
     }
 }
 
-fn parse(key: &str, url: &str) -> Result<(PgConnectOptions, Option<String>), Error> {
+fn parse(key: &str, url: &str) -> Result<(PgConnectOptions, Option<String>)> {
     let invalid = |why: &str| Error::new(ErrorKind::Config, format!("{key}: {why}"));
     let PostgresUrl { url, schema, files, .. } =
         PostgresUrl::parse(url).map_err(|why| invalid(&why))?;
@@ -206,7 +202,7 @@ impl Database for Postgres {
         Ok(Box::new(connection))
     }
 
-    async fn table_prefix(&self, driver: &mut dyn Driver) -> SqlResult<Result<String, Error>> {
+    async fn table_prefix(&self, driver: &mut dyn Driver) -> SqlResult<Result<String>> {
         const CHOOSE: &str = "set `options=-csearch_path%3DNAME` in the URL, or the search_path \
             of the role or pool, to that one schema";
         let sql = "SELECT current_schema(), quote_ident(current_schema()), \

@@ -12,7 +12,7 @@ use super::connections::{Access, Connections, UNIQUE_LOCK, timed_out};
 use super::driver::{Driver, ErrorClass};
 use super::insert::Insert;
 use crate::backend::PublishResult;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 use crate::event::Message;
 
 /// How often `run` yields, so that the callers of the last commit can join the next.
@@ -43,7 +43,7 @@ pub(super) struct Publisher {
 
 pub(super) struct PublishRequest {
     message: Message,
-    reply: oneshot::Sender<Result<PublishResult, Error>>,
+    reply: oneshot::Sender<Result<PublishResult>>,
     _budget: OwnedSemaphorePermit,
 }
 
@@ -80,10 +80,7 @@ impl Publisher {
         (publisher, received)
     }
 
-    pub(super) async fn publish(
-        &self,
-        mut messages: Vec<Message>,
-    ) -> Result<Vec<PublishResult>, Error> {
+    pub(super) async fn publish(&self, mut messages: Vec<Message>) -> Result<Vec<PublishResult>> {
         // A unique key may have to wait for someone's open transaction, and must not hold others
         // up.
         let shares_commit = messages.len() == 1 && messages[0].placement().unique.is_none();
@@ -99,7 +96,7 @@ impl Publisher {
         &self,
         driver: &mut dyn Driver,
         message: &Message,
-    ) -> Result<PublishResult, Error> {
+    ) -> Result<PublishResult> {
         let stored = Insert::new(&[message], &self.table_prefix).run_uncommitted(driver).await;
         // The connection may be in no transaction, and then has committed.
         let result = stored.map_err(|cause| {
@@ -121,7 +118,7 @@ impl Publisher {
         stored.as_ref().is_err_and(|error| self.connections.dialect.class(&error.cause) == class)
     }
 
-    async fn publish_shared(&self, message: Message) -> Result<PublishResult, Error> {
+    async fn publish_shared(&self, message: Message) -> Result<PublishResult> {
         let (Self { requests, budget, .. }, mut is_sent) = (self, false);
         let shared_commit = async {
             let weight = weight(message.payload.len()).min(LARGEST_BATCH) as u32;

@@ -6,7 +6,7 @@ use tokio::time::{Instant, sleep};
 
 use super::connections::{Access, Connections, MIGRATION_LOCK, PooledConnection};
 use super::driver::{ErrorClass, Role, SqlResult};
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 
 const TRY_AGAIN_AFTER: Duration = Duration::from_millis(200);
 /// A migration may build an index on a large table.
@@ -26,7 +26,7 @@ pub(super) async fn prepare(
     connections: &Connections,
     may_migrate: bool,
     role: Role,
-) -> Result<String, Error> {
+) -> Result<String> {
     let (database, wanted) = (&connections.database, connections.dialect.migrations.len());
     let failed = |error| connections.error(error);
     let mut connection = reach(connections).await?;
@@ -48,7 +48,7 @@ pub(super) async fn prepare(
 }
 
 /// Waits for a server that is still coming up.
-async fn reach(connections: &Connections) -> Result<PooledConnection, Error> {
+async fn reach(connections: &Connections) -> Result<PooledConnection> {
     let deadline = Instant::now() + connections.timeout;
     loop {
         let left = deadline - Instant::now();
@@ -70,7 +70,7 @@ async fn reach(connections: &Connections) -> Result<PooledConnection, Error> {
 fn check_format(
     StoredFormat { version, oldest_client }: StoredFormat,
     wanted: usize,
-) -> Result<(), Error> {
+) -> Result<()> {
     const ADVICE: &str = "run `sidework migrate`, or set store.migrate";
     let message = if version == 0 {
         format!("the database has no sidework tables; {ADVICE}")
@@ -86,7 +86,7 @@ fn check_format(
     Err(Error::new(ErrorKind::Store, message))
 }
 
-async fn migrate(connections: &Connections, found: StoredFormat) -> Result<StoredFormat, Error> {
+async fn migrate(connections: &Connections, found: StoredFormat) -> Result<StoredFormat> {
     let dialect = connections.dialect;
     let failed = |error| connections.error(error);
     if let Some(prepare) = dialect.prepare {

@@ -12,7 +12,7 @@ use super::driver::{
     Arg, Column, Database, Dialect, Driver, ErrorClass, OnWake, QueryResult, Row, SqlResult, Table,
 };
 use crate::config::StoreConfig;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 
 /// How often the file is checked for the commits of other processes.
 const POLL: Duration = Duration::from_millis(100);
@@ -88,7 +88,7 @@ fn classify(code: &str) -> ErrorClass {
 pub(crate) struct Sqlite(SqliteConnectOptions);
 
 impl Sqlite {
-    pub(crate) fn from_url(url: &str, config: &StoreConfig) -> Result<Self, Error> {
+    pub(crate) fn from_url(url: &str, config: &StoreConfig) -> Result<Self> {
         let invalid = |why: String| Error::new(ErrorKind::Config, format!("store.url: {why}"));
         let parse = |url| SqliteConnectOptions::from_str(url).map_err(|it| invalid(it.to_string()));
         let options = parse(url.trim())?;
@@ -103,11 +103,11 @@ impl Sqlite {
         Self::new(options.create_if_missing(config.migrate))
     }
 
-    pub(crate) fn from_pool(pool: &SqlitePool) -> Result<Self, Error> {
+    pub(crate) fn from_pool(pool: &SqlitePool) -> Result<Self> {
         Self::new((*pool.connect_options()).clone())
     }
 
-    fn new(options: SqliteConnectOptions) -> Result<Self, Error> {
+    fn new(options: SqliteConnectOptions) -> Result<Self> {
         let file = options.get_filename().to_string_lossy();
         // sqlx tells the mode only in a URL, and panics if the file's name does not fit into one.
         let is_in_memory = options

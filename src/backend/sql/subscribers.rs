@@ -12,7 +12,7 @@ use super::state::RowState;
 use super::wake::Wake;
 use super::{SqlStore, can_be_stored};
 use crate::backend::{Backlog, Command, Fire, Fleet, Inbox, TickState};
-use crate::error::Error;
+use crate::error::Result;
 use crate::event::{Message, Micros};
 
 /// Adds the subscribers that are new or retired, and gives the id of each.
@@ -77,11 +77,11 @@ async fn recheck_keys(connection: &mut PooledConnection, subscribers: &[i64]) ->
 
 #[async_trait]
 impl Fleet for SqlStore {
-    async fn backlogs(&self) -> Result<Vec<Backlog>, Error> {
+    async fn backlogs(&self) -> Result<Vec<Backlog>> {
         self.read_backlogs().await.map_err(|error| self.operator.error(error))
     }
 
-    async fn command(&self, subscriber: &str, command: Command) -> Result<Option<u64>, Error> {
+    async fn command(&self, subscriber: &str, command: Command) -> Result<Option<u64>> {
         let done = match command {
             _ if !can_be_stored(subscriber) => Ok(None),
             Command::SetPaused(paused) => self.pause(subscriber, paused).await,
@@ -91,7 +91,7 @@ impl Fleet for SqlStore {
         done.map_err(|error| self.operator.error(error))
     }
 
-    async fn read_tick(&self, tick: &Message, _: TickState) -> Result<TickState, Error> {
+    async fn read_tick(&self, tick: &Message, _: TickState) -> Result<TickState> {
         self.tick_result(self.select_tick(tick).await)
     }
 
@@ -101,7 +101,7 @@ impl Fleet for SqlStore {
         from: &TickState,
         to: &TickState,
         fire: Fire,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         self.tick_result(self.update_tick(&tick, from, to, fire).await)
     }
 }

@@ -4,10 +4,10 @@ use tokio::runtime::{Builder, Handle};
 use tokio_util::sync::CancellationToken;
 use tracing::subscriber::NoSubscriber;
 
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 
 /// The thread ends, and drops its tasks, when `closed` is cancelled.
-pub(super) async fn start(closed: CancellationToken) -> Result<Handle, Error> {
+pub(super) async fn start(closed: CancellationToken) -> Result<Handle> {
     // The log goes where the starting thread's does, also if that has a subscriber of its own.
     let log = tracing::dispatcher::get_default(Clone::clone);
     let (started, handle) = tokio::sync::oneshot::channel();

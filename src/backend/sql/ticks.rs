@@ -5,11 +5,11 @@ use super::connections::Access;
 use super::driver::{Arg, SqlResult, first_column};
 use super::insert::Insert;
 use crate::backend::{Fire, TickState};
-use crate::error::Error;
+use crate::error::Result;
 use crate::event::{Message, Micros};
 
 impl SqlStore {
-    pub(super) fn tick_result<T>(&self, result: SqlResult<T>) -> Result<T, Error> {
+    pub(super) fn tick_result<T>(&self, result: SqlResult<T>) -> Result<T> {
         self.common.health.note("fire schedules", &result);
         result.map_err(|error| self.ticks.error(error))
     }
