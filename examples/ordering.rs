@@ -14,7 +14,7 @@ fn say(text: &'static str) -> Job {
 async fn main() -> Result<(), sidework::Error> {
     let host = Host::builder().queue("accounts", Settings::new().concurrency(4)).start().await?;
 
-    // The default queue has one worker. It is paused here so that a line forms.
+    // The default queue has one worker. It is paused here so that a backlog forms.
     let queue = host.queue();
     queue.pause();
     queue.submit(say("priority: low").priority(Priority::Low)).await?;

@@ -110,7 +110,7 @@ impl Load {
         format!("{kind}/s{}-p{}-{size}", self.subscribers, self.publishers)
     }
 
-    /// sidework's default, but for large events: a line full of them would time page faults.
+    /// sidework's default, but for large events: a backlog full of them would time page faults.
     fn capacity(self) -> usize {
         if self.event_bytes > KB { 256 } else { 10_000 }
     }
