@@ -251,11 +251,11 @@ impl Lifecycle for SqlStore {
             return Err(transaction.needs_store());
         }
         insert::check(&message)?;
-        let driver: &mut dyn Driver = match transaction {
+        let driver = match transaction {
             #[cfg(feature = "postgres")]
-            Transaction::Postgres(connection) => connection,
+            Transaction::Postgres(connection) => connection as &mut dyn Driver,
             #[cfg(feature = "sqlite")]
-            Transaction::Sqlite(connection) => connection,
+            Transaction::Sqlite(connection) => connection as &mut dyn Driver,
         };
         self.publisher.publish_in(driver, &message).await
     }
